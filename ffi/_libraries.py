@@ -1,0 +1,75 @@
+"""The table of native libraries. Each is built, cached and loaded on its own."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from jax_dsa._errors import Unsupported
+
+ARCHITECTURES = ("80", "89", "90", "100", "103", "120", "121")
+
+_LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """One shared library.
+
+    Attributes:
+        name: What launchers ask for. It is unique on each platform.
+        platform: "cpu" or "cuda".
+        source: The file to compile, relative to this folder.
+        targets: The C symbol of each FFI target. Target names are stored in users' exports.
+        architectures: What nvcc compiles it for, such as "90", or "90a" for that chip alone.
+    """
+
+    name: str
+    platform: str
+    source: str
+    targets: Mapping[str, str]
+    architectures: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        return Path(__file__).parent / self.source
+
+    def sources(self) -> list[Path]:
+        """The source file, and the headers beside it that it includes at any depth."""
+        found = [self.path.resolve()]
+        for path in found:
+            for name in _LOCAL_INCLUDE.findall(path.read_text(encoding="utf-8")):
+                header = (path.parent / name).resolve()
+                if header.is_file() and header not in found:
+                    found.append(header)
+        return found
+
+    def architectures_for(self, capabilities: Iterable[int]) -> tuple[str, ...]:
+        """What to compile for GPUs of these compute capabilities (90 stands for 9.0)."""
+        return tuple(sorted({self._architecture_for(each) for each in capabilities}))
+
+    def _architecture_for(self, capability: int) -> str:
+        # Machine code also runs on later chips of its generation, unless it ends in "a".
+        generation = range(capability, capability // 10 * 10 - 1, -1)
+        for architecture in (f"{capability}a", *map(str, generation)):
+            if architecture in self.architectures:
+                return architecture
+        covered = ", ".join(f"sm_{each}" for each in self.architectures)
+        raise Unsupported(
+            f"the native {self.name} library covers {covered}, but the GPU is sm_{capability}"
+        )
+
+
+_TOP_K = {"jax_dsa_top_k_v1": "JaxDsaTopKV1"}
+
+LIBRARIES = (
+    Library("top_k", "cpu", "top_k_cpu.cc", _TOP_K),
+    Library("top_k", "cuda", "top_k.cu", _TOP_K, ARCHITECTURES),
+)
+
+
+def find_library(name: str, platform: str) -> Library:
+    for library in LIBRARIES:
+        if (library.name, library.platform) == (name, platform):
+            return library
+    raise Unsupported(f"there is no native {name} library for the platform {platform!r}")
