@@ -78,8 +78,7 @@ def find_compilers(platform: str) -> list[Compiler]:
     compilers: dict[str, Compiler] = {}
     for nvcc in _nvcc_paths():
         if release := re.search(r"release (\d+\.\d+)", _output_of(str(nvcc), "--version")):
-            # NVIDIA's wheels keep the runtime in lib/, where nvcc does not look.
-            command = (str(nvcc), f"-ccbin={host.command[0]}", f"-L{nvcc.parent.parent / 'lib'}")
+            command = (str(nvcc), f"-ccbin={host.command[0]}", *_runtime_flags(nvcc))
             compilers.setdefault(str(nvcc.resolve()), Compiler(command, f"nvcc{release[1]}"))
     if not compilers:
         raise Unavailable(
@@ -131,6 +130,12 @@ def _nvcc_paths() -> Iterator[Path]:
     if on_path := shutil.which("nvcc"):
         yield Path(on_path).absolute()
     yield Path("/usr/local/cuda/bin/nvcc")
+
+
+def _runtime_flags(nvcc: Path) -> list[str]:
+    """NVIDIA's wheels keep the runtime in lib/, where not every nvcc looks."""
+    folder = nvcc.parent.parent / "lib"
+    return [f"-L{folder}"] if (folder / "libcudart_static.a").exists() else []
 
 
 def _output_of(*command: str) -> str:

@@ -1,9 +1,10 @@
-// Exact top-k on the CPU. One task of XLA's thread pool selects one row at a time: a histogram
-// of the scores' leading bits rules out most columns, and a selection among the rest finishes.
+// Exact top-k on the CPU. One task of XLA's thread pool selects one row at a time: a floor
+// guessed from a sample rules out most columns, and a selection among the rest finishes.
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -16,9 +17,16 @@ namespace ffi = xla::ffi;
 
 namespace {
 
-constexpr int kBinBits = 12;
-constexpr int kBinShift = 32 - kBinBits;
+constexpr int kSampleStride = 31;  // A prime, so that few periodic rows fool the sample.
+constexpr int kBlock = 32;
 constexpr int64_t kScoresPerTask = 1 << 16;  // Less work than this is not worth a thread.
+
+// A table of 1 << i, because baseline x86 has no vector shift by differing amounts.
+constexpr auto kBit = [] {
+  std::array<uint32_t, kBlock> bits{};
+  for (int i = 0; i < kBlock; ++i) bits[i] = 1u << i;
+  return bits;
+}();
 
 // A floating-point format, handled as its bits so that denormals and NaN payloads survive.
 template <typename BitsT, BitsT kInfinity>
@@ -53,42 +61,60 @@ class Selector {
   template <typename F>
   const std::vector<Candidate>& Select(const typename F::Bits* row, int64_t start, int64_t end,
                                        int64_t k, bool by_score) {
-    keys_.resize(std::max<int64_t>(end - start, 0));
-    std::transform(row + start, row + start + keys_.size(), keys_.begin(),
-                   [](auto bits) { return F::Key(bits); });
-    Gather(start, k);
+    Gather<F>(row, start, end, GuessFloor<F>(row, start, end, k));
+    if (static_cast<int64_t>(winners_.size()) < std::min(k, end - start)) {
+      Gather<F>(row, start, end, 0);  // The guess was too high.
+    }
     if (static_cast<int64_t>(winners_.size()) > k) KeepBest(k);
     if (by_score) SortByScore();
     return winners_;
   }
 
  private:
-  // Collects, in column order, every key in or above the bin that holds the k-th best.
-  void Gather(int64_t start, int64_t k) {
-    int64_t count = keys_.size();
-    uint32_t floor_bin = 0;
-    if (count > std::max<int64_t>(k, 256)) {  // A short row is cheaper than the histogram.
-      std::array<uint32_t, 1 << kBinBits> histogram{};
-      for (uint32_t key : keys_) ++histogram[key >> kBinShift];
-      for (floor_bin = histogram.size(), count = 0; count < k;) count += histogram[--floor_bin];
+  // A key that a few more than k columns most likely reach, judging by a sample.
+  template <typename F>
+  uint32_t GuessFloor(const typename F::Bits* row, int64_t start, int64_t end, int64_t k) {
+    sample_.clear();
+    for (int64_t i = start; i < end; i += kSampleStride) sample_.push_back(F::Key(row[i]));
+    const double expected = static_cast<double>(k) / kSampleStride;
+    const size_t rank = expected + 3 * std::sqrt(expected) + 2;
+    if (rank >= sample_.size()) return 0;
+    std::nth_element(sample_.begin(), sample_.begin() + rank, sample_.end(), std::greater<>());
+    return sample_[rank];
+  }
+
+  // Collects every column whose key reaches the floor, in column order.
+  template <typename F>
+  void Gather(const typename F::Bits* row, int64_t start, int64_t end, uint32_t floor) {
+    winners_.clear();
+    for (; start + kBlock <= end; start += kBlock) {
+      // This loop vectorizes, and its mask spares a branch per column.
+      uint32_t keys[kBlock], mask = 0;
+      for (int i = 0; i < kBlock; ++i) {
+        keys[i] = F::Key(row[start + i]);
+        mask |= kBit[i] & -uint32_t{keys[i] >= floor};
+      }
+      for (; mask; mask &= mask - 1) {
+        const int i = __builtin_ctz(mask);
+        winners_.push_back(MakeCandidate(keys[i], start + i));
+      }
     }
-    // Writing every column and advancing only past the keepers avoids a branch per column.
-    winners_.resize(count + 1);
-    Candidate* next = winners_.data();
-    const uint32_t floor = floor_bin << kBinShift;
-    uint32_t column = start;
-    for (uint32_t key : keys_) {
-      *next = MakeCandidate(key, column++);
-      next += key >= floor;
+    for (; start < end; ++start) {
+      const uint32_t key = F::Key(row[start]);
+      if (key >= floor) winners_.push_back(MakeCandidate(key, start));
     }
-    winners_.pop_back();
   }
 
   void KeepBest(int64_t k) {
     spare_ = winners_;
     std::nth_element(spare_.begin(), spare_.begin() + (k - 1), spare_.end(), std::greater<>());
-    const auto loses = [last = spare_[k - 1]](Candidate candidate) { return candidate < last; };
-    winners_.erase(std::remove_if(winners_.begin(), winners_.end(), loses), winners_.end());
+    const Candidate last = spare_[k - 1];
+    Candidate* next = winners_.data();
+    for (Candidate candidate : winners_) {
+      *next = candidate;
+      next += candidate >= last;
+    }
+    winners_.resize(k);
   }
 
   // A stable radix sort of the keys, which leaves ties in column order.
@@ -105,7 +131,7 @@ class Selector {
     }
   }
 
-  std::vector<uint32_t> keys_;
+  std::vector<uint32_t> sample_;
   std::vector<Candidate> winners_, spare_;
 };
 
