@@ -1,0 +1,1 @@
+"""Times jax_dsa beside its peers. See docs/benchmarks.md."""
