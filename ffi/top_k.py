@@ -9,6 +9,9 @@ from jax_dsa._errors import Unsupported
 TARGET = "jax_dsa_top_k_v1"
 MAX_K = 4096
 
+# Room for the winners of 128 blocks, when a few long rows are split over the GPU.
+_SCRATCH_BYTES_PER_K = 128 * 8
+
 
 def top_k(
     *,
@@ -33,7 +36,7 @@ def top_k(
     results = (
         jax.ShapeDtypeStruct((rows, k) if "scores" in wanted else (0,), scores.dtype),
         jax.ShapeDtypeStruct((rows, k), index_dtype),
-        jax.ShapeDtypeStruct((0,), jnp.uint8),
+        jax.ShapeDtypeStruct((_SCRATCH_BYTES_PER_K * k,), jnp.uint8),
     )
     values, indices, _ = jax.ffi.ffi_call(TARGET, results)(
         scores.reshape(rows, columns),

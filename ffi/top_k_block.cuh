@@ -1,0 +1,142 @@
+// A block's shared memory, and the steps that all its threads take together.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_dsa {
+
+constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
+
+constexpr __host__ __device__ uint32_t log2_of(uint32_t x) { return x > 1 ? 1 + log2_of(x / 2) : 0; }
+
+struct alignas(8) Candidate {
+  uint32_t key, position;
+};
+
+struct Sum {
+  uint32_t before, total;
+};
+
+struct Range {
+  uint32_t low, high;
+  __device__ bool holds(uint32_t key) const { return key - low <= high - low; }
+};
+
+// A histogram bin, with the number of entries in the bins before it and in itself.
+struct alignas(16) Bin {
+  uint32_t index, before, count;
+};
+
+inline __device__ uint32_t warp_inclusive_sum(uint32_t x) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.u32 %0, %0, y; }"
+        : "+r"(x)
+        : "r"(step));
+  }
+  return x;
+}
+
+// Every thread of the block must make each call. Each call holds a barrier.
+template <uint32_t kThreadCount>
+struct Block {
+  static constexpr uint32_t kThreads = kThreadCount;
+  static constexpr uint32_t kWarps = kThreads / 32;
+  static constexpr uint32_t kBins = 4 * kThreads;
+  static constexpr uint32_t kMaxK = 8 * kThreads;
+  static constexpr uint32_t kCapacity = 14 * kThreads;  // 512 threads then fit in 99 KB.
+
+  struct Shared {
+    union {
+      uint4 chunk[4 * kThreads];
+      Candidate winners[kMaxK];
+    };
+    Candidate candidates[kCapacity + 2];  // Threads read up to two entries ahead.
+    union {  // All zero between uses.
+      uint32_t histogram[kBins];
+      uint4 own_bins[kThreads];
+    };
+    uint2 partials[2][kWarps];
+    Bin announced;
+    uint32_t finalists[32];
+    uint32_t finalist_count;
+    uint32_t published_count;
+  };
+
+  Shared& shared;
+  const uint32_t thread = threadIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  uint32_t turn = 0;  // Alternates the partials, so that one barrier a call is enough.
+
+  __device__ explicit Block(Shared& memory) : shared(memory) { shared.own_bins[thread] = {}; }
+
+  __device__ Sum sum(uint32_t x) {
+    uint2* partials = shared.partials[turn ^= 1];
+    const uint32_t inclusive = warp_inclusive_sum(x);
+    if (lane == 31) partials[warp].x = inclusive;
+    __syncthreads();
+    const uint32_t partial = lane < kWarps ? partials[lane].x : 0;
+    return {inclusive - x + __reduce_add_sync(kAllLanes, lane < warp ? partial : 0),
+            __reduce_add_sync(kAllLanes, partial)};
+  }
+
+  __device__ uint32_t max(uint32_t x) {
+    uint2* partials = shared.partials[turn ^= 1];
+    x = __reduce_max_sync(kAllLanes, x);
+    if (lane == 0) partials[warp].x = x;
+    __syncthreads();
+    return __reduce_max_sync(kAllLanes, partials[lane % kWarps].x);
+  }
+
+  __device__ Range hull(Range x) {
+    uint2* partials = shared.partials[turn ^= 1];
+    x = {__reduce_min_sync(kAllLanes, x.low), __reduce_max_sync(kAllLanes, x.high)};
+    if (lane == 0) partials[warp] = {x.low, x.high};
+    __syncthreads();
+    const uint2 partial = partials[lane % kWarps];
+    return {__reduce_min_sync(kAllLanes, partial.x), __reduce_max_sync(kAllLanes, partial.y)};
+  }
+
+  // Gives everyone the bin of the one thread that speaks. Calls need a barrier between them.
+  __device__ Bin announce(bool speaks, Bin bin) {
+    if (speaks) shared.announced = bin;
+    __syncthreads();
+    return shared.announced;
+  }
+
+  // Finds the bin of the histogram's entry number `rank`, counted from 1, and clears the histogram.
+  __device__ Bin find_bin(uint32_t rank) {
+    __syncthreads();
+    const uint4 own = shared.own_bins[thread];
+    shared.own_bins[thread] = {};
+    Bin bin = {4 * thread, sum(own.x + own.y + own.z + own.w).before, own.x};
+    const uint32_t later[] = {own.y, own.z, own.w};
+#pragma unroll
+    for (const uint32_t count : later) {
+      if (bin.before + bin.count < rank) bin = {bin.index + 1, bin.before + bin.count, count};
+    }
+    return announce(bin.before < rank && rank <= bin.before + bin.count, bin);
+  }
+};
+
+// Bins that widen with the distance below the best key, so that they suit scores of any scale.
+template <uint32_t kBins>
+struct WideningBins {
+  static constexpr uint32_t kShift = 23 - log2_of(kBins / 32), kFirst = 0x3F800000u >> kShift;
+  uint32_t best;
+
+  __device__ uint32_t of(uint32_t key) const {
+    return (__float_as_uint(__uint2float_rz(best - key + 1)) >> kShift) - kFirst;
+  }
+
+  __device__ Range keys(uint32_t bin) const {
+    return {best - min(best, nearest(bin + 1) - 1), best - nearest(bin)};
+  }
+
+ private:
+  static __device__ uint32_t nearest(uint32_t bin) {
+    return __float2uint_ru(__uint_as_float((bin + kFirst) << kShift)) - 1;
+  }
+};
+
+}  // namespace jax_dsa
