@@ -68,8 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("suites", nargs="*", choices=SUITES, metavar="SUITE", help=f"of {', '.join(SUITES)}")
     add("--smoke", action="store_true", help="tiny shapes on the CPU; the times mean nothing")
-    add("--cases", default="", metavar="REGEX", help="keep cases whose 'title: name' matches")
-    add("--contenders", default="", metavar="REGEX", help="keep contenders whose name matches")
+    pattern: Any = {"type": _pattern, "default": "", "metavar": "REGEX"}
+    add("--cases", **pattern, help="keep cases whose 'table title: case name' matches")
+    add("--contenders", **pattern, help="keep contenders whose name matches")
     add("--out", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     add(
         "--libraries",
@@ -79,6 +80,13 @@ def _parser() -> argparse.ArgumentParser:
         help="where the peers' compiled kernels are, or are to be built",
     )
     return parser
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
 
 
 def _tables(suite: str, options: argparse.Namespace) -> list[Table]:

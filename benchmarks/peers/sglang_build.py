@@ -86,6 +86,9 @@ LIBRARIES = {
     "deep_select_float32_index_int32": _deep_select("fp32_t", "int32_t", "index", False),
     "deep_select_bfloat16_index_int64_scores": _deep_select("bf16_t", "int64_t", "index", True),
     "deep_select_float32_score_int32_scores": _deep_select("fp32_t", "int32_t", "score", True),
+    "deep_select_bfloat16_any_int32": _deep_select("bf16_t", "int32_t", "any", False),
+    "deep_select_float32_any_int32": _deep_select("fp32_t", "int32_t", "any", False),
+    "deep_select_bfloat16_any_int64_scores": _deep_select("bf16_t", "int64_t", "any", True),
 }
 
 

@@ -10,7 +10,7 @@ from benchmarks.suites.scoring import SHAPES
 
 def tables(smoke: bool) -> list[Table]:
     shapes = ((16, 16), (16, 256)) if smoke else SHAPES
-    found = []
+    found: list[Table] = []
     for clustered in (False, True):
         for heads, k in ((4, 8),) if smoke else indexer.MODELS:
             headline = not found

@@ -1,5 +1,6 @@
 """`top_k` on the GPU, and the rate at which the card can read."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any
@@ -64,6 +65,10 @@ def _case(rows: int, columns: int, dtype: str, request: Request, kind: str = "ra
         selection.lax_top_k(request),
         selection.ours("triton", request),
     ]
+    if request.order == "index":
+        unordered = vars(dataclasses.replace(request, order="any"))
+        peer = functools.partial(sglang_kernels.deep_select, **unordered)
+        contenders.insert(3, Torch("DeepSelect unordered", peer))
     visible = rows * columns - (rows * (rows - 1) // 2 if kind == "causal" else 0)
     return Case(
         f"{dtype} {rows} x {columns}, k={request.k}" + (f", {kind}" if kind != "random" else ""),
