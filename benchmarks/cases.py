@@ -20,6 +20,7 @@ class Jax:
     function: Callable[..., Any]
     ours: bool = False  # Must run our kernels on a GPU, and fails the run if it is wrong.
     reference: bool = False  # Ours, but plain JAX by design: no kernel is looked for.
+    replaced_ops: tuple[str, ...] = ()  # HLO ops that would show part of it to be the reference.
     x64: bool = False
     check: Check | None = None  # Replaces the case's.
     calls: int | None = None  # Replaces the case's, for a much slower contender.

@@ -18,6 +18,7 @@ from benchmarks.cases import Check, Jax
 MODELS = ((64, 2048), (32, 512))  # (heads, k) of DeepSeek-V3.2 and V4.1.
 HEAD_SIZE = 128
 PAGE_SIZE = 64
+REPLACED_OPS = ("stablehlo.dot_general", "chlo.top_k")  # The reference's scoring and selection.
 
 # As shares of a row's largest score: FP8 tensor cores sum in fewer bits than float32 has.
 TOLERANCE = 1e-3
@@ -162,7 +163,9 @@ def our_prefill(k: int, implementation: Any = None) -> Jax:
         ]
 
     name = f"jax_dsa {implementation}" if implementation else "jax_dsa"
-    return Jax(name, select, ours=True, reference=implementation == "xla")
+    return Jax(
+        name, select, ours=True, reference=implementation == "xla", replaced_ops=REPLACED_OPS
+    )
 
 
 @functools.cache
@@ -170,4 +173,4 @@ def our_decode(k: int) -> Jax:
     def select(q: Any, pool: Any, table: jax.Array, weights: jax.Array, ends: jax.Array) -> Any:
         return jax_dsa.indexer_top_k(q, jax_dsa.PagedKeys(pool, table), weights, k, ends=ends)[1]
 
-    return Jax("jax_dsa", select, ours=True)
+    return Jax("jax_dsa", select, ours=True, replaced_ops=REPLACED_OPS)

@@ -1,7 +1,7 @@
 """Turns a contender into one launch that makes several calls, one after the other."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,14 +32,15 @@ def compile_jax(contender: Jax, shapes: Any, calls: int, device: Any) -> jax.sta
 
     with jax.default_device(device), jax.enable_x64(contender.x64):
         lowered = jax.jit(chain).lower([shapes] * calls)
-        needs_kernels = contender.ours and not contender.reference and device.platform == "gpu"
-        if needs_kernels and not runs_our_kernels(lowered.as_text()):
-            raise AssertionError("the program calls none of our kernels")
+        if contender.ours and not contender.reference and device.platform == "gpu":
+            check_kernels(lowered.as_text(), contender.replaced_ops)
         return lowered.compile()
 
 
-def runs_our_kernels(lowered_text: str) -> bool:
-    return _OUR_KERNELS.search(lowered_text) is not None
+def check_kernels(lowered_text: str, replaced_ops: Sequence[str]) -> None:
+    assert _OUR_KERNELS.search(lowered_text), "the program calls none of our kernels"
+    for op in replaced_ops:
+        assert op not in lowered_text, f"the program holds the reference's {op}"
 
 
 def capture_torch(call: Callable[[], Any], calls: int, stream: int) -> tuple[Launch, Any]:

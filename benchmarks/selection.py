@@ -42,7 +42,11 @@ def scores_maker(
             ends = jax_dsa.causal_ends(positions[-rows:])
             scores = jnp.where(positions < ends[:, None], scores, -jnp.inf)
         elif kind != "random":
-            pattern: Any = {"ascending": positions, "all equal": 1, "tie-heavy": jnp.floor(scores) + 8}
+            pattern: Any = {
+                "ascending": positions,
+                "all equal": 1,
+                "tie-heavy": jnp.floor(scores) + 8,
+            }
             scores = jnp.broadcast_to(pattern[kind], scores.shape)
         return scores.astype(dtype), ends
 

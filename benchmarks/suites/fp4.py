@@ -40,10 +40,10 @@ def _both(
     assert isinstance(ours, Jax)
 
     def on(side: int, name: str) -> Jax:
-        return Jax(
-            name,
-            lambda *inputs: ours.function(*inputs[side]),
-            ours=True,
+        return dataclasses.replace(
+            ours,
+            name=name,
+            function=lambda *inputs: ours.function(*inputs[side]),
             check=lambda output, expected: fp8.check(output, expected[side]),
         )
 
