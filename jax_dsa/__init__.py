@@ -1,1 +1,19 @@
 """DeepSeek sparse attention for JAX."""
+
+from jax_dsa._export import EXPORT_DISABLED_CHECKS
+from jax_dsa._hadamard import hadamard
+from jax_dsa._indexer import indexer_scores, indexer_top_k
+from jax_dsa._quantize import Quantized, quantize_fp8
+from jax_dsa._top_k import top_k
+from jax_dsa._windows import causal_ends
+
+__all__ = [
+    "EXPORT_DISABLED_CHECKS",
+    "Quantized",
+    "causal_ends",
+    "hadamard",
+    "indexer_scores",
+    "indexer_top_k",
+    "quantize_fp8",
+    "top_k",
+]

@@ -1,0 +1,110 @@
+"""Low-precision queries and keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_dsa import _checks
+from jax_dsa._dims import Shape
+
+_FP8_MAX = 448.0
+_MANTISSA_BITS = 23
+_EXPONENT_MASK = 0x7F80_0000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Quantized:
+    """Vectors in a low-precision format, as a pytree. It carries no gradient.
+
+    Attributes:
+        values: float8_e4m3fn `[..., D]`.
+        scales: float32 `[..., 1]`, not negative.
+    """
+
+    values: jax.Array
+    scales: jax.Array
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the vectors that this stands for."""
+        return self.values.shape
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The vectors that this stands for."""
+        x = checked("Quantized", self, "D")
+        return (x.values.astype(jnp.float32) * x.scales).astype(dtype)
+
+
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jax_dsa.Quantized",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
+
+
+def quantize_fp8(
+    x: ArrayLike, *, power_of_two: bool = True, implementation: str | None = None
+) -> Quantized:
+    """Quantizes each vector of `x[..., D]` to FP8 (E4M3) with one scale, as DeepSeek-V3.2 does.
+
+    Values round to nearest even and saturate, infinities included. NaN stays NaN.
+
+    Args:
+        x: float32, bfloat16 or float16.
+        power_of_two: Whether to round each scale, `max(max |x|, 1e-4) / 448`, up to a power of two.
+        implementation: `"xla"` or None.
+    """
+    x = lax.stop_gradient(_checks.array("x", x, _checks.FLOATS, "D")).astype(jnp.float32)
+    _checks.plain_jax(implementation)
+    # The cap keeps every decoded value finite.
+    scales = jnp.clip(_largest_magnitude(x), 1e-4, _FP8_MAX * 2.0**119) * (1 / _FP8_MAX)
+    if _checks.flag("power_of_two", power_of_two):
+        scales = _power_of_two_above(scales)
+    values = _rounded(x / scales, _FP8_MAX, mantissa_bits=3, smallest_normal=2.0**-6)
+    return Quantized(values.astype(jnp.float8_e4m3fn), scales)
+
+
+def checked(name: str, x: Any, axes: str) -> Any:
+    """Checks an argument that is plain floats or `Quantized`."""
+    if not isinstance(x, Quantized):
+        if getattr(x, "dtype", None) == jnp.float8_e4m3fn:
+            raise TypeError(f"{name} must be Quantized(values, scales) to be FP8, got bare values")
+        return _checks.array(name, x, _checks.FLOATS, axes)
+    values = _checks.array(f"{name}.values", x.values, [jnp.float8_e4m3fn], axes)
+    scales = _checks.array(f"{name}.scales", x.scales, [jnp.float32])
+    if scales.shape != (expected := (*values.shape[:-1], 1)):
+        raise ValueError(f"{name}.scales must have shape {expected}, got {scales.shape}")
+    return lax.stop_gradient(Quantized(values, scales))
+
+
+def factors(x: jax.Array | Quantized) -> tuple[jax.Array, jax.Array | None]:
+    """Floats `[..., D]` and, unless they are all one, their scales `[...]`."""
+    return (x.values, x.scales[..., 0]) if isinstance(x, Quantized) else (x, None)
+
+
+def product_dtype(*operands: jax.Array) -> DTypeLike:
+    """The narrowest type, FP8 aside, that holds every operand exactly."""
+    wide = {x.dtype for x in operands if x.dtype != jnp.float8_e4m3fn}
+    return jnp.float32 if len(wide) > 1 else next(iter(wide), jnp.bfloat16)
+
+
+def _largest_magnitude(x: jax.Array) -> jax.Array:
+    return jnp.max(jnp.where(jnp.isnan(x), 0, jnp.abs(x)), axis=-1, keepdims=True, initial=0)
+
+
+def _power_of_two_above(x: jax.Array) -> jax.Array:
+    return ((x.view(jnp.int32) + (2**_MANTISSA_BITS - 1)) & _EXPONENT_MASK).view(jnp.float32)
+
+
+def _rounded(x: jax.Array, largest: float, mantissa_bits: int, smallest_normal: float) -> jax.Array:
+    """Rounds in float32: XLA may round twice in a narrowing cast, or skip one that is undone."""
+    x = jnp.clip(x, -largest, largest)
+    binade = jnp.maximum((x.view(jnp.int32) & _EXPONENT_MASK).view(jnp.float32), smallest_normal)
+    step = binade * 2.0**-mantissa_bits
+    return jnp.round(x / step) * step

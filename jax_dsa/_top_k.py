@@ -1,0 +1,129 @@
+"""Exact, deterministic top-k."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_dsa import _checks, _windows
+from jax_dsa._row_op import RowOp, Signature, native, triton, xla
+from jax_dsa._xla import top_k as reference
+from jax_dsa._xla.windows import inside
+
+type Order = Literal["score", "index"]
+ORDERS: tuple[Order, ...] = ("score", "index")
+
+NATIVE = native("top_k.top_k", library="top_k", platforms=("cuda", "cpu"))
+TRITON = triton("top_k.top_k")
+XLA = xla(reference.top_k)
+
+_TOP_K = RowOp(
+    "top_k",
+    Signature(
+        operands={"scores": "t n", "starts": "t", "ends": "t", "offsets": "t"},
+        results={"scores": "t k", "indices": "t k"},
+        dtypes=lambda scores, index_dtype, **_: {"scores": scores.dtype, "indices": index_dtype},
+    ),
+    [NATIVE, TRITON, XLA],
+)
+
+
+def top_k(
+    scores: ArrayLike,
+    k: int,
+    *,
+    axis: int = -1,
+    starts: ArrayLike | None = None,
+    ends: ArrayLike | None = None,
+    order: Order = "score",
+    offsets: ArrayLike | None = None,
+    index_dtype: DTypeLike = jnp.int32,
+    check: bool = False,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Selects the `k` best scores in the window of each row.
+
+    The larger score wins, and the lower index wins a tie. NaN ranks above `+inf`, and `-0.0` ties
+    with `+0.0`. The result is the same on every implementation, bit for bit.
+
+    Args:
+        scores: float32, bfloat16 or float16. All axes but `axis` are row axes.
+        k: The number of slots. It may exceed the length of the window.
+        axis: The axis to select along.
+        starts: The first column of each row's window, 0 by default. Like `ends` and `offsets`, it
+            is a scalar or has one axis for each row axis, of any integer type.
+        ends: One past the last column of each window, the length of `axis` by default. Windows are
+            clipped to the row, and `end <= start` is an empty window.
+        order: `"score"` lists the winners best first, `"index"` by ascending index.
+        offsets: A number to add to the real indices of each row.
+        index_dtype: int32, or int64 when x64 is enabled.
+        check: Whether a NaN in a window, or `0 <= end < start`, is an error. Jitted code must then
+            be wrapped in `checkify.checkify`.
+        implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
+
+    Returns:
+        `(scores, indices)`, with `k` in place of `axis`. Unused slots come last, and hold `-inf`
+        and -1. The scores are the input's own values, and are differentiable.
+    """
+    scores = _checks.array("scores", scores, _checks.FLOATS, "N")
+    axis = _checks.count("axis", axis, least=-scores.ndim)
+    if axis >= scores.ndim:
+        raise ValueError(f"axis must be below {scores.ndim} for scores {scores.shape}, got {axis}")
+    scores = jnp.moveaxis(scores, axis, -1)
+    check_width("scores", scores.shape[-1])
+    rows, index_dtype = scores.shape[:-1], _index_dtype(index_dtype)
+    starts, ends = _windows.per_row("starts", starts, rows), _windows.per_row("ends", ends, rows)
+    offsets = _windows.per_row("offsets", offsets, rows, index_dtype)
+    options = {
+        "k": _checks.count("k", k),
+        "order": _checks.one_of("order", order, ORDERS),
+        "index_dtype": index_dtype,
+        "implementation": implementation,
+    }
+    if _checks.flag("check", check):
+        columns = jnp.arange(scores.shape[-1], dtype=jnp.int32)
+        is_nan = jnp.where(inside(columns, starts, ends), jnp.isnan(scores), False)
+        _windows.check_rows(is_nan.any(-1), starts, ends)
+
+    operands = (scores, starts, ends, offsets)
+    if not rows:
+        operands = jax.tree.map(lambda x: x[None], operands)
+    values, indices = (
+        jnp.moveaxis(x if rows else x[0], -1, axis) for x in _select(options, *operands)
+    )
+    return values, indices
+
+
+def check_width(name: str, columns: Any) -> None:
+    if isinstance(columns, int) and columns >= 2**31:
+        raise ValueError(f"{name} must have fewer than 2**31 entries to select from, got {columns}")
+
+
+def _index_dtype(index_dtype: DTypeLike) -> np.dtype:
+    try:
+        dtype = np.dtype(index_dtype)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype not in (np.int32, np.int64):
+        raise TypeError(f"index_dtype must be int32 or int64, got {index_dtype!r}")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise TypeError("index_dtype must be int32 unless jax_enable_x64 is on, got int64")
+    return dtype
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _select(options: dict[str, Any], *operands: Any) -> tuple[jax.Array, jax.Array]:
+    results = _TOP_K(dict(zip(_TOP_K.signature.operands, operands, strict=True)), **options)
+    return results["scores"], results["indices"]
+
+
+@_select.defjvp
+def _select_jvp(options: dict[str, Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    *operands, offsets = primals
+    values, chosen = _select(options, *operands, None)
+    d_values = reference.take_chosen(tangents[0], chosen, 0)
+    d_indices = jnp.zeros_like(chosen, jax.dtypes.float0)
+    return (values, reference.add_offsets(chosen, offsets)), (d_values, d_indices)

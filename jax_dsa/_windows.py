@@ -1,0 +1,62 @@
+"""The window `[start, end)` of keys that each row may select from."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_dsa import _checks
+from jax_dsa._dims import Shape
+
+
+def causal_ends(positions: ArrayLike, compression: int = 1) -> jax.Array:
+    """The `ends` that let each query see the keys up to its own position.
+
+    Args:
+        positions: Integers of any shape: the position of each query, from 0. A negative position,
+            as padding has, gives an empty window.
+        compression: The number of tokens that one key stands for. An unfinished group has no key.
+
+    Returns:
+        int32 `(positions + 1) // compression`.
+    """
+    compression = _checks.count("compression", compression, least=1)
+    positions = _checks.integers("positions", positions)
+    return (jnp.minimum(positions, jnp.iinfo(jnp.int32).max - 1) + 1) // compression
+
+
+def per_row(name: str, x: Any, rows: Shape, dtype: DTypeLike = jnp.int32) -> jax.Array | None:
+    """Checks `starts`, `ends` or `offsets`, and gives it one axis for each row axis."""
+    if x is None:
+        return None
+    x = _checks.integers(name, x, dtype=dtype)
+    if x.ndim == 0:
+        return x.reshape((1,) * len(rows))
+    if x.ndim != len(rows) or any(n not in (1, m) for n, m in zip(x.shape, rows, strict=True)):
+        raise ValueError(
+            f"{name} must be a scalar or have one axis for each row axis, as in {rows} "
+            f"(size 1 broadcasts), got {x.shape}"
+        )
+    return x
+
+
+def check_rows(has_nan: jax.Array, starts: jax.Array | None, ends: jax.Array | None) -> None:
+    """Raises through `checkify` for the first inverted window, and for the first row with a NaN."""
+    if starts is not None and ends is not None:
+        inverted = jnp.broadcast_to((ends >= 0) & (ends < starts), has_nan.shape)
+        _check_none(inverted, "has a window that ends before it starts")
+    _check_none(has_nan, "has a NaN score in its window")
+
+
+def _check_none(faulty: jax.Array, fault: str) -> None:
+    if math.prod(faulty.shape) == 0:
+        return
+    row, remaining = [], faulty
+    while remaining.ndim:
+        row.append(jnp.argmax(remaining.any(range(1, remaining.ndim))))
+        is_first = jnp.arange(remaining.shape[0]) == row[-1]
+        remaining = (jnp.moveaxis(remaining, 0, -1) & is_first).any(-1)
+    checkify.check(~faulty.any(), f"row [{', '.join(['{}'] * len(row))}] {fault}", *row)
