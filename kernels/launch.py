@@ -1,0 +1,93 @@
+"""Launches Triton kernels with static or symbolic sizes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+import triton
+import triton.language as tl
+
+from jax_dsa._dims import Dim, is_symbolic_dim
+from jax_dsa._errors import Unsupported
+
+_HOPPER = 90
+_SYMBOLIC_GRID = 4096
+_LARGEST_SIZE = 2**30  # Leaves room to step past the end in 32 bits.
+
+
+def launch(
+    kernel: triton.JITFunction,
+    *,
+    tasks: Dim,
+    inputs: Mapping[str, jax.Array | None],
+    sizes: Mapping[str, Dim],
+    outputs: Mapping[str, jax.ShapeDtypeStruct | None],
+    **constants: Any,
+) -> dict[str, jax.Array]:
+    """Runs `kernel`, and returns the outputs that are not None.
+
+    A grid cannot be symbolic, so each program loops over `range(tl.program_id(0), tasks,
+    tl.num_programs(0))`, and reads its `sizes` with `read_size`. Arguments go by name; the
+    kernel declares its `tl.constexpr` parameters last.
+    """
+    for name, size in sizes.items():
+        if not is_symbolic_dim(size) and size > _LARGEST_SIZE:
+            raise Unsupported(f"its kernels take at most 2**30 {name}, got {size}")
+    present = [name for name in kernel.arg_names if outputs.get(name) is not None]
+    results = jax_triton.triton_call(
+        kernel=kernel,
+        name=kernel.__name__,
+        grid=grid_size(tasks),
+        out_type=[outputs[name] for name in present],
+        compute_capability=compute_capability(),
+        **inputs,
+        **{name: _size_argument(size) for name, size in sizes.items()},
+        **{name: None for name in outputs if name not in present},
+        **constants,
+    )
+    return dict(zip(present, results, strict=True))
+
+
+def grid_size(tasks: Dim) -> int:
+    return _SYMBOLIC_GRID if is_symbolic_dim(tasks) else min(tasks, _LARGEST_SIZE)
+
+
+def compute_capability() -> int:
+    """That of the first GPU. A machine that has none exports for Hopper."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return _HOPPER
+    capability = int(device.compute_capability.replace(".", ""))
+    if capability < 80:
+        raise Unsupported(f"it needs compute capability 8.0, got {device.compute_capability}")
+    return capability
+
+
+def _size_argument(size: Dim) -> int | jax.Array:
+    # A static size travels with the launch, which saves short kernels a trip to memory.
+    return jnp.asarray(size).astype(jnp.int32) if is_symbolic_dim(size) else int(size)
+
+
+@triton.jit
+def read_size(size: tl.tensor, MULTIPLE: tl.constexpr = 1) -> tl.tensor:
+    """One of the `sizes` of `launch`. A known `MULTIPLE` lets Triton widen loads and stores."""
+    size += tl.zeros([], tl.int32)  # A static 1 arrives as a constant.
+    value = tl.load(size) if size.dtype.is_ptr() else size
+    return value // MULTIPLE * MULTIPLE
+
+
+@triton.jit
+def read_window(
+    starts: tl.tensor, ends: tl.tensor, row: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The window of `row`, clipped so that `0 <= start <= end <= columns`."""
+    start = tl.zeros_like(row).to(tl.int32)
+    end = start + columns
+    if starts is not None:
+        start = tl.minimum(tl.maximum(tl.load(starts + row), 0), columns)
+    if ends is not None:
+        end = tl.minimum(tl.maximum(tl.load(ends + row), start), columns)
+    return start, end
