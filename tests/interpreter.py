@@ -1,0 +1,68 @@
+"""Runs the Triton implementations on the CPU, by calling back into Triton's interpreter."""
+
+import threading
+
+import jax
+import jax_triton
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from jax_dsa import kernels
+
+_PROGRAMS = 3  # Fewer than most calls have tasks, so that the loops over tasks are tested.
+_POISON = 0xA5
+_NARROW_FLOATS = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
+_FLOATS = {**_NARROW_FLOATS, tl.float16: np.float16, tl.float32: np.float32}
+_one_at_a_time = threading.Lock()
+
+
+def install():
+    jax_triton.triton_call = _interpreted_call
+    kernels.require_triton = lambda platform: None
+    _convert_floats_exactly(interpreter.InterpreterBuilder)
+
+
+def _interpreted_call(*, kernel, grid, out_type, **arguments):
+    arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
+    outputs = [name for name in kernel.arg_names if name not in arguments]
+
+    def run(arrays):
+        buffers = {name: np.array(x, order="C") for name, x in arrays.items()}
+        for name, like in zip(outputs, out_type, strict=True):
+            buffers[name] = np.empty(like.shape, like.dtype)
+            buffers[name].reshape(-1).view(np.uint8)[:] = _POISON
+        pointers = {name: _pointer(x) for name, x in buffers.items()}
+        with _one_at_a_time, np.errstate(all="ignore"):
+            kernel[(min(grid, _PROGRAMS),)](**arguments | pointers)
+        return [buffers[name] for name in outputs]
+
+    return jax.pure_callback(run, list(out_type), arrays)
+
+
+def _pointer(x):
+    kind = tl.pointer_type(
+        tl.str_to_ty(jax_triton.triton_lib._JAX_TO_TRITON_TYPE_MAP[x.dtype], None)
+    )
+    return tl.tensor(interpreter.TensorHandle(np.array([x.ctypes.data], np.uint64), kind), kind)
+
+
+def _convert_floats_exactly(builder):
+    """The interpreter truncates to bfloat16, multiplies its bits as integers, and drops FP8 NaNs."""
+
+    def converted(x, kind):
+        values = x.data.view(_FLOATS[x.dtype.scalar]).astype(np.float32).astype(_FLOATS[kind])
+        storage = f"u{values.itemsize}" if kind in _NARROW_FLOATS else values.dtype
+        return interpreter.TensorHandle(values.view(storage), kind)
+
+    def dot(self, a, b, total, *_):
+        product = converted(a, tl.float32).data @ converted(b, tl.float32).data
+        return interpreter.TensorHandle(product + total.data, tl.float32)
+
+    def convert(self, x, kind, *_):
+        return converted(x, kind.scalar)
+
+    builder.create_dot = dot
+    builder.create_fp_to_fp = builder.create_fp_trunc = builder.create_fp_ext = convert
+    builder.get_bf16 = lambda self, value: converted(self.get_fp32(value), tl.bfloat16)
