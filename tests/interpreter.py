@@ -22,6 +22,8 @@ def install():
     jax_triton.triton_call = _interpreted_call
     kernels.require_triton = lambda platform: None
     _convert_floats_exactly(interpreter.InterpreterBuilder)
+    _mend_loop_bounds()
+    _speed_up_sorting(interpreter.ReduceOps)
 
 
 def _interpreted_call(*, kernel, grid, out_type, **arguments):
@@ -49,7 +51,7 @@ def _pointer(x):
 
 
 def _convert_floats_exactly(builder):
-    """The interpreter truncates to bfloat16, multiplies its bits as integers, and drops FP8 NaNs."""
+    """The interpreter truncates to bfloat16, multiplies its raw bits, and drops FP8 NaNs."""
 
     def converted(x, kind):
         values = x.data.view(_FLOATS[x.dtype.scalar]).astype(np.float32).astype(_FLOATS[kind])
@@ -66,3 +68,28 @@ def _convert_floats_exactly(builder):
     builder.create_dot = dot
     builder.create_fp_to_fp = builder.create_fp_trunc = builder.create_fp_ext = convert
     builder.get_bf16 = lambda self, value: converted(self.get_fp32(value), tl.bfloat16)
+
+
+def _mend_loop_bounds():
+    """Triton 3.6 turns them into integers in a way that NumPy no longer allows."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+def _speed_up_sorting(reduction):
+    """`tl.sort` is made of XOR reductions, which the interpreter does one element at a time."""
+    apply = reduction.apply_impl
+
+    def vectorized(self, operands):
+        if self.combine_fn != tl.standard._xor_combine:
+            return apply(self, operands)
+        (x,) = operands
+        result = np.bitwise_xor.reduce(x.handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(result, x.dtype)
+
+    reduction.apply_impl = vectorized
