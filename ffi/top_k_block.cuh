@@ -1,7 +1,7 @@
 // A block's shared memory, and the steps that all its threads take together.
 #pragma once
 
-#include <cstdint>
+#include "top_k_keys.cuh"
 
 namespace jax_dsa {
 
@@ -23,9 +23,25 @@ struct Range {
 };
 
 // A histogram bin, with the number of entries in the bins before it and in itself.
-struct alignas(16) Bin {
+struct Bin {
   uint32_t index, before, count;
 };
+
+inline __device__ uint4& group(uint32_t* words, uint32_t index) {
+  return reinterpret_cast<uint4*>(words)[index];
+}
+
+inline __device__ uint32_t max_of(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)); }
+
+template <typename Function>
+__device__ uint4 map(uint4 v, Function f) {
+  return {f(v.x), f(v.y), f(v.z), f(v.w)};
+}
+
+template <typename Function>
+__device__ void for_each(uint4 v, Function f) {
+  f(v.x), f(v.y), f(v.z), f(v.w);
+}
 
 inline __device__ uint32_t warp_inclusive_sum(uint32_t x) {
 #pragma unroll
@@ -52,14 +68,17 @@ struct Block {
       uint4 chunk[4 * kThreads];
       Candidate winners[kMaxK];
     };
-    Candidate candidates[kCapacity + 2];  // Threads read up to two entries ahead.
-    union {  // All zero between uses.
-      uint32_t histogram[kBins];
-      uint4 own_bins[kThreads];
+    union {
+      struct {  // In order of position. kNoKey fills up a group of four.
+        alignas(16) uint32_t keys[kCapacity], positions[kCapacity];
+      } candidates;
+      Candidate spare[kMaxK];
+      uint4 samples[7][kThreads];
     };
-    uint2 partials[2][kWarps];
-    Bin announced;
+    alignas(16) uint32_t histogram[kBins + 4];  // Zero between uses. Bin kBins is never read.
     uint32_t finalists[32];
+    uint4 announcement;
+    uint2 partials[2][kWarps];
     uint32_t finalist_count;
     uint32_t published_count;
   };
@@ -68,16 +87,18 @@ struct Block {
   const uint32_t thread = threadIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   uint32_t turn = 0;  // Alternates the partials, so that one barrier a call is enough.
 
-  __device__ explicit Block(Shared& memory) : shared(memory) { shared.own_bins[thread] = {}; }
+  __device__ explicit Block(Shared& memory) : shared(memory) { own_bins() = {}; }
+
+  __device__ uint4& own_bins() const { return group(shared.histogram, thread); }
 
   __device__ Sum sum(uint32_t x) {
     uint2* partials = shared.partials[turn ^= 1];
     const uint32_t inclusive = warp_inclusive_sum(x);
     if (lane == 31) partials[warp].x = inclusive;
     __syncthreads();
-    const uint32_t partial = lane < kWarps ? partials[lane].x : 0;
+    const uint32_t partial = partials[lane % kWarps].x;
     return {inclusive - x + __reduce_add_sync(kAllLanes, lane < warp ? partial : 0),
-            __reduce_add_sync(kAllLanes, partial)};
+            __reduce_add_sync(kAllLanes, lane < kWarps ? partial : 0)};
   }
 
   __device__ uint32_t max(uint32_t x) {
@@ -97,25 +118,40 @@ struct Block {
     return {__reduce_min_sync(kAllLanes, partial.x), __reduce_max_sync(kAllLanes, partial.y)};
   }
 
-  // Gives everyone the bin of the one thread that speaks. Calls need a barrier between them.
-  __device__ Bin announce(bool speaks, Bin bin) {
-    if (speaks) shared.announced = bin;
+  // Gives everyone the words of the one thread that speaks. Calls need a barrier between them.
+  template <typename Words>
+  __device__ uint4 announce(bool speaks, Words words) {
+    if (speaks) shared.announcement = words();
     __syncthreads();
-    return shared.announced;
+    return shared.announcement;
   }
 
   // Finds the bin of the histogram's entry number `rank`, counted from 1, and clears the histogram.
-  __device__ Bin find_bin(uint32_t rank) {
+  // One thread turns the bin into four words, which everyone gets.
+  template <typename Describe>
+  __device__ uint4 find_bin(uint32_t rank, Describe describe) {
     __syncthreads();
-    const uint4 own = shared.own_bins[thread];
-    shared.own_bins[thread] = {};
-    Bin bin = {4 * thread, sum(own.x + own.y + own.z + own.w).before, own.x};
-    const uint32_t later[] = {own.y, own.z, own.w};
-#pragma unroll
-    for (const uint32_t count : later) {
-      if (bin.before + bin.count < rank) bin = {bin.index + 1, bin.before + bin.count, count};
-    }
-    return announce(bin.before < rank && rank <= bin.before + bin.count, bin);
+    const uint4 own = own_bins();
+    own_bins() = {};
+    const uint32_t own_total = own.x + own.y + own.z + own.w, before = sum(own_total).before;
+    return announce(rank - 1 - before < own_total, [&] {
+      Bin bin = {4 * thread, before, own.x};
+      if (before + own.x < rank) bin = {4 * thread + 1, before + own.x, own.y};
+      if (before + own.x + own.y < rank) bin = {4 * thread + 2, before + own.x + own.y, own.z};
+      if (before + own_total - own.w < rank) bin = {4 * thread + 3, before + own_total - own.w, own.w};
+      return describe(bin);
+    });
+  }
+
+  __device__ void fill_last_group(uint32_t count) {
+    if (thread < -count % 4) shared.candidates.keys[count + thread] = kNoKey;
+  }
+
+  // Makes a list of `count` candidates ready to read, and returns its number of groups.
+  __device__ uint32_t close_list(uint32_t count) {
+    fill_last_group(count);
+    __syncthreads();
+    return (count + 3) / 4;
   }
 };
 
@@ -130,7 +166,7 @@ struct WideningBins {
   }
 
   __device__ Range keys(uint32_t bin) const {
-    return {best - min(best, nearest(bin + 1) - 1), best - nearest(bin)};
+    return {best - min(best - kLowestKey, nearest(bin + 1) - 1), best - nearest(bin)};
   }
 
  private:

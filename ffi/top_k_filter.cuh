@@ -15,36 +15,43 @@ class Filter {
   static constexpr uint32_t kPerWarp = 32 * kPerThread;
   static constexpr uint32_t kPerChunk = Block::kThreads * kPerThread;
 
-  // Starts the first loads of [from, to). `from` is a multiple of kPerThread.
-  __device__ Filter(Block& block, const Window<Score>& window, uint32_t from, uint32_t to)
-      : block(block), window(window), at(from), to(to) {
+  // Starts the first loads of [from, to). `from` is a multiple of kPerThread. Vectors reach past
+  // the window's ends unless `is_guarded`.
+  __device__ Filter(Block& block, const Window<Score>& window, uint32_t from, uint32_t to,
+                    bool is_guarded)
+      : block(block), window(window), at(from), to(to), is_guarded(is_guarded) {
     load(at);
   }
 
   // Returns the number of candidates. Raises the cut whenever they would not fit.
-  __device__ uint32_t run(uint32_t k, Cut& cut, uint32_t ahead) {
+  __device__ uint32_t run(uint32_t k, Cut cut, uint32_t ahead) {
     uint32_t count = 0;
     while (at < to) {
-      stage();
-      load(at + kPerChunk);
-      if (ahead && block.thread == 0) window.prefetch(at + ahead * kPerChunk, min(to, at + (ahead + 1) * kPerChunk));
-      const uint32_t mask = passing(cut), own_count = __popc(mask);
+      uint32_t mask = 0;
+      if (at + block.warp * kPerWarp < to) {
+        stage();
+        load(at + kPerChunk);
+        if (ahead && block.thread == 0) window.prefetch(at + ahead * kPerChunk, min(to, at + (ahead + 1) * kPerChunk));
+        mask = passing(cut);
+      }
+      const uint32_t own_count = __popc(mask);
       const Sum sum = block.sum(own_count);
       const uint32_t slot = count + sum.before;
       const bool fits = slot + own_count <= Block::kCapacity;
-      append(fits ? mask : 0, slot);
+      append(fits ? mask : 0, slot, own_count);
       count += sum.total;
-      if (count <= Block::kCapacity) {
+      if (__builtin_expect(count <= Block::kCapacity, true)) {
         at += kPerChunk;
         continue;
       }
-      const Bin stop = block.announce(!fits && slot <= Block::kCapacity, {block.thread, slot});
-      cut = shrink(block, stop.before, k, cut);
+      const uint4 stop = block.announce(!fits && slot <= Block::kCapacity,
+                                        [&] { return uint4{block.thread, slot}; });
+      cut = shrink(block, block.close_list(stop.y), k, cut);
       count = k;
-      at += stop.index * kPerThread;
+      at += stop.x * kPerThread;
+      for (uint4& vector : loaded) vector = {};
       load(at);
     }
-    __syncthreads();
     return count;
   }
 
@@ -53,47 +60,44 @@ class Filter {
   const Window<Score>& window;
   uint32_t at;
   const uint32_t to;
-  uint4 loaded[4];
+  const bool is_guarded;
+  uint4 loaded[4] = {};
 
   __device__ void load(uint32_t chunk) {
+    constexpr uint32_t kStep = 32 * Score::kPerVector;
     const uint32_t first = chunk + block.warp * kPerWarp + block.lane * Score::kPerVector;
-    const uint32_t limit = min(to, window.vectors_end);
-#pragma unroll
-    for (uint32_t i = 0; i < 4; ++i) {
-      const uint32_t position = first + i * kPerWarp / 4;
-      const bool is_safe = position < limit && (i || position >= window.vectors_begin);
-      loaded[i] = is_safe ? window.vector_at(first, i * kPerWarp / 4) : uint4{};
-    }
+    const uint32_t limit = is_guarded ? to / Score::kPerVector * Score::kPerVector : to;
+    const Bits* address = window.origin + first;
+    load_vector<0>(loaded[0], address, first < limit && (first || !is_guarded));
+    load_vector<512>(loaded[1], address, first + kStep < limit);
+    load_vector<1024>(loaded[2], address, first + 2 * kStep < limit);
+    load_vector<1536>(loaded[3], address, first + 3 * kStep < limit);
   }
-
-  __device__ bool is_warp_idle() const { return at + block.warp * kPerWarp >= to; }
 
   // Warps load with their lanes side by side. Shared memory hands each lane adjacent scores.
   __device__ void stage() {
-    if (is_warp_idle()) return;
     __syncwarp();
 #pragma unroll
     for (uint32_t i = 0; i < 4; ++i) {
       block.shared.chunk[128 * block.warp + 32 * i + block.lane] = loaded[i];
     }
     __syncwarp();
-    if (window.vectors_begin || window.vectors_end < window.end) stage_ends_of_array();
+    if (__builtin_expect(is_guarded, false)) stage_ends();
   }
 
-  __device__ void stage_ends_of_array() {
-    const uint32_t lane = block.lane % Score::kPerVector;
-    const bool is_head = block.lane < Score::kPerVector;
-    const uint32_t position = is_head ? lane : window.vectors_end + lane;
-    if (block.lane < 2 * Score::kPerVector && (!is_head || position < window.vectors_end) &&
-        position >= window.begin && position < to && (position - at) / kPerWarp == block.warp) {
-      reinterpret_cast<Bits*>(block.shared.chunk)[position - at] = window.origin[position];
+  // Reads the first vector, and a last one that is not whole, score by score.
+  __device__ void stage_ends() {
+    const uint32_t last = to / Score::kPerVector * Score::kPerVector;
+    const uint32_t position =
+        block.lane < Score::kPerVector ? block.lane : max(last, Score::kPerVector) + block.lane - Score::kPerVector;
+    if (position >= window.begin && position < to && (position - at) / kPerWarp == block.warp) {
+      reinterpret_cast<Bits*>(block.shared.chunk)[position - at] = window.bits_at(position);
     }
     __syncwarp();
   }
 
   // Bit i says whether the thread's score i passes.
   __device__ uint32_t passing(Cut cut) const {
-    if (is_warp_idle()) return 0;
     const uint32_t first = at + block.thread * kPerThread;
     const uint32_t lowest = cut.key + (first >= cut.ties_end);
     const uint32_t rotation = block.lane / 2 % 4;  // Spreads the lanes over the banks.
@@ -110,12 +114,13 @@ class Filter {
     return first ? mask : mask & kAllLanes << window.begin;
   }
 
-  __device__ void append(uint32_t mask, uint32_t slot) {
+  __device__ void append(uint32_t mask, uint32_t slot, uint32_t own_count) {
     const Bits* scores = reinterpret_cast<const Bits*>(block.shared.chunk);
     const auto put = [&](uint32_t slot, uint32_t i) {
-      block.shared.candidates[slot] = {Score::key(scores[i]), at + i};
+      block.shared.candidates.keys[slot] = Score::key(scores[i]);
+      block.shared.candidates.positions[slot] = at + i;
     };
-    if (__any_sync(kAllLanes, __popc(mask) > kPerThread * 3 / 4)) {
+    if (__builtin_expect(__any_sync(kAllLanes, own_count > kPerThread * 7 / 8), false)) {
       // Where nearly all pass, lanes that each took their own scores would share a bank.
       const uint32_t bit = block.lane % kPerThread;
 #pragma unroll 4
@@ -127,8 +132,9 @@ class Filter {
         }
       }
     } else {
-      for (slot += __popc(mask); mask;) {
-        const uint32_t bit = 31 - __clz(mask);
+      for (slot += own_count; mask;) {
+        uint32_t bit;
+        asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(mask));
         mask ^= 1u << bit;
         put(--slot, block.thread * kPerThread + bit);
       }

@@ -22,67 +22,75 @@ struct Problem {
 };
 
 struct Schedule {
-  int64_t first_row;
-  uint32_t cluster_size;  // The grid is rows x cluster_size x parts.
-  uint32_t parts;         // Each part of a window gets a row of results.
+  uint32_t cluster_size;    // The grid is rows x cluster_size x parts.
+  uint32_t parts;           // Each part of a window gets a row of results.
   uint32_t length_per_run;  // Longer windows get a larger sample.
+  bool is_guarded;          // The array's first or last 16-byte vector is not whole.
   uint32_t ahead, trigger;
 };
 
-// Leaves candidates that include the window's top k in the cluster's first block. Returns their
-// number, which is 0 in the other blocks.
+// Keeps the compiler from starting any work on `x` before the loads above it are under way.
+inline __device__ uint32_t after_loads(uint32_t x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+// Leaves candidates that include the window's top k in the cluster's first block. Returns the
+// number of their groups, which is 0 in the other blocks.
 template <typename Score, typename Block>
 __device__ uint32_t find_candidates(Block& block, const Window<Score>& window, uint32_t k,
                                     const Schedule& schedule, uint32_t blocks, Cut& cut) {
   using Filter = Filter<Score, Block>;
-  uint32_t from = 0, to = window.end;
-  if (blocks > 1) {
-    const uint32_t share = ((window.end - 1) / Filter::kPerWarp / blocks + 1) * Filter::kPerWarp;
-    from = blockIdx.y * share;
-    to = min(from + share, window.end);
-  }
   // A cut that lets too few pass is tried again lower. The third attempt lets everything pass.
-  for (uint32_t caution = 1;; caution = caution == 1 ? 4 : 16 * Block::kThreads) {
-    Sample<Score, Block> sample(block, window, k, caution, schedule.length_per_run);
-    Filter filter(block, window, from, to);
+  for (float caution = 1;; caution = caution == 1 ? 4 : 16 * Block::kThreads) {
+    Sample<Score, Block> sample(block, window, schedule.length_per_run);
+    uint32_t from = 0, to = after_loads(window.end);
+    if (blocks > 1) {
+      const uint32_t share = ((to - 1) / Filter::kPerWarp / after_loads(blocks) + 1) * Filter::kPerWarp;
+      from = blockIdx.y * share;
+      to = min(from + share, to);
+    }
+    Filter filter(block, window, from, to, schedule.is_guarded);
     if (schedule.ahead && block.thread == 0) window.prefetch(from + Filter::kPerChunk, min(to, from + schedule.ahead * Filter::kPerChunk));
-    cut = sample.cut();
-    Cut own_cut = cut;
-    uint32_t count = filter.run(k, own_cut, schedule.ahead);
+    cut = sample.cut(after_loads(k), caution);
+    const uint32_t count = filter.run(after_loads(k), cut, schedule.ahead);
 #ifdef JAX_DSA_CLUSTERS
     if (blocks > 1) {
       Cluster<Block> cluster(block, blocks, count);
       const bool is_enough = cluster.total() >= k;
-      count = is_enough && blockIdx.y == 0 ? cluster.gather(k, cut) : 0;
+      const uint32_t groups = is_enough && blockIdx.y == 0 ? cluster.gather(after_loads(k), cut) : 0;
       cluster.arrive();
-      if (is_enough) return count;
+      if (is_enough) return groups;
       cluster.wait();
+      continue;
     }
 #endif
-    if (count >= k) return count;
+    const uint32_t groups = block.close_list(count);
+    if (count >= k) return groups;
+  }
+}
+
+template <typename Index, typename Block>
+__device__ void write_indices(Block& block, const Problem& problem, int64_t first_slot,
+                              uint32_t count, uint32_t column_of_origin) {
+  const Index offset = problem.offsets ? static_cast<const Index*>(problem.offsets)[blockIdx.x] : 0;
+  Index* indices = static_cast<Index*>(problem.indices) + first_slot;
+#pragma unroll 1
+  for (uint32_t i = block.thread; i < problem.k; i += Block::kThreads) {
+    int32_t column = i < count ? int32_t(column_of_origin + block.shared.winners[i].position) : -1;
+    if (problem.labels) column = problem.labels[int64_t{blockIdx.x} * problem.columns + column];
+    indices[i] = column < 0 ? ~Index{0} : column + offset;
   }
 }
 
 template <typename Score, typename Block>
-__device__ void write_row(Block& block, const Problem& problem, const Window<Score>& window,
-                          int64_t row, uint32_t count, uint32_t start, uint64_t offset) {
-  using Bits = typename Score::Bits;
+__device__ void write_values(Block& block, const Problem& problem, int64_t first_slot,
+                             uint32_t count, const Window<Score>& window) {
+  auto* values = static_cast<typename Score::Bits*>(problem.values) + first_slot;
 #pragma unroll 1
   for (uint32_t i = block.thread; i < problem.k; i += Block::kThreads) {
-    const Candidate winner = i < count ? block.shared.winners[i] : Candidate{};
-    const int64_t slot = (row * gridDim.z + blockIdx.z) * problem.k + i;
-    int32_t column = i < count ? start - window.begin + winner.position : -1;
-    if (problem.labels) column = problem.labels[row * problem.columns + column];
-    const uint64_t index = column < 0 ? ~uint64_t{0} : column + offset;
-    if (problem.has_wide_indices) {
-      static_cast<uint64_t*>(problem.indices)[slot] = index;
-    } else {
-      static_cast<uint32_t*>(problem.indices)[slot] = uint32_t(index);
-    }
-    if (problem.values) {
-      static_cast<Bits*>(problem.values)[slot] =
-          Score::is_shared(winner.key) ? window.origin[winner.position] : Score::bits(winner.key);
-    }
+    const Candidate winner = i < count ? block.shared.winners[i] : Candidate{kLowestKey};
+    values[i] = Score::is_shared(winner.key) ? window.bits_at(winner.position) : Score::bits(winner.key);
   }
 }
 
@@ -93,7 +101,6 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   using Block = Block<kThreads>;
   extern __shared__ uint4 memory[];
   Block block(*reinterpret_cast<typename Block::Shared*>(memory));
-  const int64_t row = schedule.first_row + blockIdx.x;
   const uint32_t k = problem.k;
 
 #if __CUDA_ARCH__ >= 900
@@ -104,56 +111,58 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 #endif
 
   // Window
-  int32_t start = problem.starts ? problem.starts[row] : 0;
-  int32_t end = problem.ends ? problem.ends[row] : problem.columns;
-  uint64_t offset = 0;
-  if (problem.offsets) {
-    offset = problem.has_wide_indices ? static_cast<const uint64_t*>(problem.offsets)[row]
-                                      : static_cast<const uint32_t*>(problem.offsets)[row];
-  }
-  start = min(max(start, 0), problem.columns);
-  end = min(max(end, start), problem.columns);
-  if (schedule.parts > 1) {
+  const int32_t given_start = problem.starts ? problem.starts[blockIdx.x] : 0;
+  const int32_t given_end = problem.ends ? problem.ends[blockIdx.x] : problem.columns;
+  const int32_t end = max(min(given_end, problem.columns), 0);
+  uint32_t start = max(min(given_start, end), 0), length = end - start;
+  if (__builtin_expect(schedule.parts > 1, false)) {
     // No share is below k, so that unused slots come only after all the real ones.
-    const uint32_t share = max(k, uint32_t(end - start) / schedule.parts + 1);
-    start += min(blockIdx.z * share, uint32_t(end - start));
-    end = start + min(share, uint32_t(end - start));
+    const uint32_t share = max(k, length / schedule.parts + 1);
+    start += min(blockIdx.z * share, length);
+    length = min(share, end - start);
   }
-  const Bits* scores = static_cast<const Bits*>(problem.scores);
-  const Window<Score> window(scores + row * problem.columns + start, end - start, scores,
-                             scores + problem.rows * problem.columns);
-  const bool is_short = window.length() <= max(k, Filter<Score, Block>::kPerChunk);
-  const uint32_t blocks = is_short ? 1 : schedule.cluster_size;
+  const Bits* row = static_cast<const Bits*>(problem.scores) + uint64_t{blockIdx.x} * uint32_t(problem.columns);
+  const Window<Score> window(row + start, length);
+  const uint32_t blocks = length > Filter<Score, Block>::kPerChunk ? schedule.cluster_size : 1;
   if (blockIdx.y >= blocks) return;
 
   // Winners
-  uint32_t unsorted = window.length();
-  if (window.length() <= k) {
-    const bool needs_keys = problem.values || problem.by_score;
-#pragma unroll 1
-    for (uint32_t i = block.thread; i < window.length(); i += kThreads) {
-      const uint32_t position = window.begin + i;
-      block.shared.winners[i] = {needs_keys ? Score::key(window.origin[position]) : 0, position};
-    }
-    __syncthreads();
-  } else {
+  uint32_t unsorted = length;
+  if (__builtin_expect(length > k, true)) {
     Cut cut;
-    const uint32_t count = find_candidates(block, window, k, schedule, blocks, cut);
+    const uint32_t groups = find_candidates(block, window, k, schedule, blocks, cut);
 #if __CUDA_ARCH__ >= 900
     if (schedule.trigger == 3) asm volatile("griddepcontrol.launch_dependents;");
 #endif
-    if (count) {
-      Selection<Block> selection(block, count);
-      const LastWinner last = selection.find_last_winner(k, cut);
-      selection.collect(k, last, problem.by_score);
-      unsorted = k - last.ties;
+    if (groups) {
+      Selection<Block> selection(block, groups);
+      const LastWinner bar = selection.find_last_winner(k, cut);
+      if (problem.by_score) {
+        unsorted = selection.collect_ties_last(k, bar);
+      } else {
+        selection.collect(bar);
+      }
     }
+  } else {
+    const bool needs_keys = problem.values || problem.by_score;
+#pragma unroll 1
+    for (uint32_t i = block.thread; i < length; i += kThreads) {
+      const uint32_t position = window.begin + i;
+      block.shared.winners[i] = {needs_keys ? window.key_at(position) : kNoKey, position};
+    }
+    __syncthreads();
   }
 
   // Output
   if (blockIdx.y == 0) {
     if (problem.by_score && unsorted > 1) sort_winners(block, unsorted);
-    write_row(block, problem, window, row, min(k, window.length()), start, offset);
+    const int64_t first_slot = uint64_t{blockIdx.x * schedule.parts + blockIdx.z} * k;
+    if (problem.has_wide_indices) {
+      write_indices<uint64_t>(block, problem, first_slot, length, start - window.begin);
+    } else {
+      write_indices<uint32_t>(block, problem, first_slot, length, start - window.begin);
+    }
+    if (problem.values) write_values(block, problem, first_slot, length, window);
   }
 #ifdef JAX_DSA_CLUSTERS
   if (blocks > 1) Cluster<Block>::wait();

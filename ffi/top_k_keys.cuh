@@ -5,28 +5,30 @@
 
 namespace jax_dsa {
 
+constexpr uint32_t kNoKey = 0, kLowestKey = 1;
+
 // Keys count up from -inf without a gap. The two zeros share one, and all NaNs share the last.
 template <typename Storage, uint32_t kInfinity>
 struct Keys {
   using Bits = Storage;
   static constexpr uint32_t kSign = 1u << (8 * sizeof(Bits) - 1);
-  static constexpr uint32_t kNanKey = 2 * kInfinity + 1;
+  static constexpr uint32_t kZeroKey = kLowestKey + kInfinity, kNanKey = kZeroKey + kInfinity + 1;
   static constexpr uint32_t kPerVector = sizeof(uint4) / sizeof(Bits);
 
   static __device__ uint32_t key(uint32_t bits) {
     const uint32_t magnitude = bits & (kSign - 1);
     if (magnitude > kInfinity) return kNanKey;
-    return bits & kSign ? kInfinity - magnitude : kInfinity + magnitude;
+    return bits & kSign ? kZeroKey - magnitude : kZeroKey + magnitude;
   }
 
   static __device__ uint32_t bits(uint32_t key) {
-    return key >= kInfinity ? key - kInfinity : kSign | (kInfinity - key);
+    return key >= kZeroKey ? key - kZeroKey : kSign + kZeroKey - key;
   }
 
-  static __device__ bool is_shared(uint32_t key) { return key == kInfinity || key == kNanKey; }
+  static __device__ bool is_shared(uint32_t key) { return key == kZeroKey || key == kNanKey; }
 
-  // A score has `key` or a higher one unless it is <= this bound. Nothing is <= NaN.
-  static __device__ uint32_t bound_below(uint32_t key) { return bits(key ? key - 1 : kNanKey); }
+  // A score has `key` or a higher one unless it is <= this bound. Below -inf comes a NaN.
+  static __device__ uint32_t bound_below(uint32_t key) { return bits(key - 1); }
 };
 
 // In each type, `exceeding` sets bit i unless score i of the four vectors is <= `bound`.

@@ -99,13 +99,11 @@ class Launcher {
       overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
       overlap.val.programmaticStreamSerializationAllowed = 1;
     }
-    Schedule schedule = {0, cluster_size, parts, 384 * kThreads, 0, 2};
-    for (; schedule.first_row < problem.rows; schedule.first_row += config.gridDim.x) {
-      const int64_t rows = std::min<int64_t>(problem.rows - schedule.first_row, INT32_MAX);
-      config.gridDim = dim3(rows, cluster_size, parts);
-      JAX_DSA_TRY(cudaLaunchKernelEx(&config, kKernel, problem, schedule));
-    }
-    return cudaSuccess;
+    const size_t bytes = problem.rows * problem.columns * sizeof(typename Score::Bits);
+    const bool is_guarded = (reinterpret_cast<uintptr_t>(problem.scores) | bytes) % sizeof(uint4);
+    config.gridDim = dim3(problem.rows, cluster_size, parts);
+    const Schedule schedule = {cluster_size, parts, 512 * kThreads, is_guarded, 0, 2};
+    return cudaLaunchKernelEx(&config, kKernel, problem, schedule);
   }
 
   static cudaLaunchAttribute cluster_of(uint32_t size) {

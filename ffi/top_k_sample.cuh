@@ -10,12 +10,12 @@ namespace jax_dsa {
 // therefore always a head of the ranking: it holds the top k as soon as it holds k scores.
 struct Cut {
   uint32_t key, ties_end;
-  uint32_t best;  // The best key that the sample saw, or 0 without a sample.
+  uint32_t best;  // The best key that the sample saw, or kNoKey without a sample.
 };
 
 constexpr uint32_t kEverywhere = 0xFFFFFFFFu;
 
-// Each thread draws 1, 2, 4 or 8 runs of four scores from its own stretch of the window. The first
+// Each thread draws up to eight runs of four scores from its own stretch of the window. The first
 // stays in registers. The others borrow the candidates' memory.
 template <typename Score, typename Block>
 class Sample {
@@ -23,101 +23,103 @@ class Sample {
   static constexpr uint32_t kThreadBits = log2_of(Block::kThreads);
 
   Block& block;
-  uint32_t first_run, window_runs, runs, rank;
-  uint4 drawn;
+  uint32_t first_run, window_runs, runs = 1;
+  uint4 drawn = {};
 
  public:
-  // Starts the loads. `caution` multiplies the number of scores that should pass.
-  __device__ Sample(Block& block, const Window<Score>& window, uint32_t k, uint32_t caution,
-                    uint32_t length_per_run)
+  // Starts the loads.
+  __device__ Sample(Block& block, const Window<Score>& window, uint32_t length_per_run)
       : block(block), first_run((window.begin + 3) / 4), window_runs(window.end / 4 - first_run) {
-    const uint32_t run_bits = (window.length() > length_per_run) +
-                              (window.length() > 2 * length_per_run) +
-                              (window.length() > 4 * length_per_run);
-    runs = 1 << run_bits;
-    // Four standard deviations: about one row of independent scores in 30,000 falls short.
-    const float expected = __fdividef(float(k * runs * Block::kThreads), float(window_runs));
-    rank = kEverywhere;
-    if (window.length() <= 4 * Block::kThreads) return;
-
-    const auto run_at = [&](uint32_t i) {
-      // The jitter keeps periodic rows from fooling the sample.
-      const uint32_t stretch = (block.thread << run_bits) + i;
-      const uint32_t jitter = (stretch * stretch + 1) * 0x9E3779B9u;
-      const uint32_t fraction = __funnelshift_r(jitter, stretch, kThreadBits + run_bits);
+    if (window.length() <= 4 * Block::kThreads) {
+      runs = 0;
+      return;
+    }
+    // The jitter keeps periodic rows from fooling the sample.
+    uint32_t jitter = (block.thread * block.thread + 1) * 0x9E3779B9u;
+    const auto next_run = [&] {
+      const uint32_t fraction = __funnelshift_r(jitter, block.thread, kThreadBits);
+      jitter += 0x9E3779B9u;
       return window.origin + 4 * (first_run + __umulhi(fraction, window_runs));
     };
     if constexpr (kIsPacked) {
-      const uint2 pairs = *reinterpret_cast<const uint2*>(run_at(0));
-      drawn = {pairs.x, pairs.y};
+      asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(drawn.x), "=r"(drawn.y) : "l"(next_run()));
     } else {
-      drawn = *reinterpret_cast<const uint4*>(run_at(0));
+      load_vector<0>(drawn, next_run(), true);
     }
 #pragma unroll 1
-    for (uint32_t i = 1; i < runs; ++i) {
+    for (; runs < 8 && runs * length_per_run < window.length(); ++runs) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                    :
-                   : "r"(uint32_t(__cvta_generic_to_shared(&stored(i)))), "l"(run_at(i)),
+                   : "r"(uint32_t(__cvta_generic_to_shared(&stored(runs)))), "l"(next_run()),
                      "n"(4 * sizeof(typename Score::Bits))
                    : "memory");
     }
-    rank = caution * uint32_t(expected + 4 * expected * rsqrtf(expected) + 4.5f);
   }
 
-  __device__ Cut cut() {
+  // `caution` multiplies the number of scores that should pass.
+  __device__ Cut cut(uint32_t k, float caution) {
+    // Four standard deviations: about one row of independent scores in 30,000 falls short.
+    const float expected = float(k * runs * Block::kThreads) * reciprocal(window_runs);
+    uint32_t rank = caution * (expected + 4 * square_root(expected) + 4.5f);
     if (runs > 1) asm volatile("cp.async.wait_all;" ::: "memory");
-    if (rank >= 4 * runs * Block::kThreads) return {0, kEverywhere, 0};
-    drawn = keys_of(drawn);
-#pragma unroll 1
-    for (uint32_t i = 1; i < runs; ++i) stored(i) = keys_of(stored(i));
+    if (rank >= 4 * runs * Block::kThreads) return {kLowestKey, kEverywhere, kNoKey};
+    for_each_run([](uint4& run) {
+      if constexpr (kIsPacked) run = {run.x, run.x >> 16, run.y, run.y >> 16};
+      run = map(run, Score::key);
+    });
 
     const uint32_t tolerance = rank / 8 + 2;
-    uint32_t ceiling = Score::kNanKey, best = 0;
-    while (true) {
-      uint32_t own_best = 0;
-      for_each_key([&](uint32_t key) { own_best = max(own_best, key <= ceiling ? key : 0); });
+    for (uint32_t best = kNoKey;;) {
+      uint32_t own_best = kNoKey;
+      for_each_run([&](uint4 run) { own_best = max(own_best, max_of(run)); });
       const WideningBins<Block::kBins> bins = {block.max(own_best)};
       best = max(best, bins.best);
-      for_each_key([&](uint32_t key) {
-        if (key <= ceiling) atomicAdd(&block.shared.histogram[bins.of(key)], 1);
+      for_each_run([&](uint4 run) {
+        for_each(run, [&](uint32_t key) { atomicAdd(&block.shared.histogram[bins.of(key)], 1); });
       });
-      const Bin bin = block.find_bin(rank);
-      const Range keys = bins.keys(bin.index);
-      rank -= bin.before;
-      if (bin.count - rank <= tolerance) return {keys.low, kEverywhere, best};
-      if (keys.low == keys.high) return {keys.low, end_of_ties(keys.low), best};
-      ceiling = keys.high;
+      const auto [low, high, rank_inside, count] = block.find_bin(rank, [&](Bin bin) {
+        const Range keys = bins.keys(bin.index);
+        return uint4{keys.low, keys.high, rank - bin.before, bin.count};
+      });
+      if (count - rank_inside <= tolerance) return {low, kEverywhere, best};
+      rank = rank_inside;
+      if (low == high) return {low, end_of_ties(low, rank), best};
+      // The bin is too full: look again without the keys above it.
+      for_each_run([high = high](uint4& run) {
+        run = map(run, [&](uint32_t key) { return key > high ? kNoKey : key; });
+      });
     }
   }
 
  private:
-  __device__ uint4& stored(uint32_t run) const {
-    return reinterpret_cast<uint4*>(block.shared.candidates)[(run - 1) * Block::kThreads + block.thread];
-  }
-
-  static __device__ uint4 keys_of(uint4 run) {
-    if constexpr (kIsPacked) run = {run.x, run.x >> 16, run.y, run.y >> 16};
-    return {Score::key(run.x), Score::key(run.y), Score::key(run.z), Score::key(run.w)};
-  }
+  __device__ uint4& stored(uint32_t run) const { return block.shared.samples[run - 1][block.thread]; }
 
   template <typename Visit>
-  __device__ void for_each_key(Visit visit) const {
-    uint4 run = drawn;
+  __device__ void for_each_run(Visit visit) {
+    visit(drawn);
 #pragma unroll 1
-    for (uint32_t i = 1;; run = stored(i++)) {
-      visit(run.x), visit(run.y), visit(run.z), visit(run.w);
-      if (i == runs) break;
-    }
+    for (uint32_t i = 1; i < runs; ++i) visit(stored(i));
   }
 
   // The end of the stretch in which the sample meets `tied` for the rank-th time.
-  __device__ uint32_t end_of_ties(uint32_t tied) const {
+  __device__ uint32_t end_of_ties(uint32_t tied, uint32_t rank) {
     uint32_t count = 0;
-    for_each_key([&](uint32_t key) { count += key == tied; });
+    for_each_run([&](uint4 run) { for_each(run, [&](uint32_t key) { count += key == tied; }); });
     const uint32_t before = block.sum(count).before;
-    const bool is_mine = before < rank && rank <= before + count;
-    const uint64_t stretches = block.announce(is_mine, {block.thread}).index + 1;
-    return 4 * (first_run + uint32_t(stretches * window_runs >> kThreadBits) + 1);
+    const auto own_end = [&] {
+      return uint4{4 * (first_run + uint32_t((block.thread + 1ull) * window_runs >> kThreadBits) + 1)};
+    };
+    return block.announce(rank - 1 - before < count, own_end).x;
+  }
+
+  static __device__ float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+
+  static __device__ float square_root(float x) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
   }
 };
 

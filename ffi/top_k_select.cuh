@@ -6,7 +6,7 @@
 
 namespace jax_dsa {
 
-// The worst winner's key, and how many candidates with that key win.
+// The winners are the candidates above `key`, and the first `ties` of those that have it.
 struct LastWinner {
   uint32_t key, ties;
 };
@@ -14,71 +14,99 @@ struct LastWinner {
 template <typename Block>
 class Selection {
   Block& block;
-  const Candidate* own;  // Each thread owns a stretch of the candidates.
-  uint32_t own_count;
+  uint32_t first, last;  // Each thread owns a stretch of the groups of candidates.
 
  public:
-  __device__ Selection(Block& block, uint32_t count) : block(block) {
-    const uint32_t share = (count + Block::kThreads - 1) / Block::kThreads | 1;  // Odd: no conflicts.
-    const uint32_t first = min(block.thread * share, count);
-    own = block.shared.candidates + first;
-    own_count = min(share, count - first);
+  __device__ Selection(Block& block, uint32_t groups) : block(block) {
+    const uint32_t share = (groups + Block::kThreads - 1) / Block::kThreads;
+    first = block.thread * share;
+    last = min(first + share, groups);
   }
 
   // Narrows the range of keys that holds the k-th best, by one histogram a round.
   __device__ LastWinner find_last_winner(uint32_t k, Cut cut) {
+    if (block.thread < 32) block.shared.finalists[block.thread] = kNoKey;
     if (block.thread == 0) block.shared.finalist_count = 0;
     Range range = {cut.key, 0xFFFFFFFFu};
     uint32_t rank = k, top = cut.best;  // The first bin also takes the keys above `top`.
-    for (bool is_guessed = top > range.low;; is_guessed = false) {
-      if (!is_guessed) {
-        range = occupied(range);
-        if (range.low == range.high) return {range.low, rank};
-        top = range.high;
-      }
-      const uint32_t span = top - range.low;
-      const uint32_t shift = 32 - __clz(span / Block::kBins);
+    if (top <= range.low) range = occupied(range), top = range.high;
+    while (range.low != range.high) {
+      const uint32_t span = top - range.low, shift = 32 - __clz(span / Block::kBins);
       for_each_key([&](uint32_t key) {
-        if (range.holds(key)) atomicAdd(&block.shared.histogram[(top - min(key, top)) >> shift], 1);
+        const uint32_t bin = (top - min(key, top)) >> shift;
+        atomicAdd(&block.shared.histogram[range.holds(key) ? bin : Block::kBins], 1);
       });
-      const Bin bin = block.find_bin(rank);
-      rank -= bin.before;
-      range = {top - min(((bin.index + 1) << shift) - 1, span),
-               bin.index ? top - (bin.index << shift) : range.high};
-      if (range.low == range.high) return {range.low, rank};
-      if (bin.count <= 32) return among_finalists(range, bin.count, rank);
+      const auto [low, high, rank_inside, count] = block.find_bin(rank, [&](Bin bin) {
+        return uint4{top - min(((bin.index + 1) << shift) - 1, span),
+                     bin.index ? top - (bin.index << shift) : range.high, rank - bin.before, bin.count};
+      });
+      range = {low, high};
+      rank = rank_inside;
+      if (count == rank) return {low, kAllTies};
+      if (low == high) break;
+      if (count <= 32) return among_finalists(range, count, rank);
+      range = occupied(range), top = range.high;
     }
+    return {range.low, rank};
   }
 
-  // Writes the winners in order of position, or with those that tie for last place at the end.
-  __device__ void collect(uint32_t k, LastWinner last, bool ties_last) {
-    uint32_t counts = 0;  // Better keys in the low half, ties in the high half.
-    for_each_key([&](uint32_t key) { counts += (key > last.key) + (key == last.key ? 1 << 16 : 0); });
-    const uint32_t before = block.sum(counts).before;
-    uint32_t better = before & 0xFFFF, ties = min(before >> 16, last.ties);
-#pragma unroll 1
-    for (uint32_t i = 0; i < own_count; ++i) {
-      const Candidate candidate = own[i];
-      const bool is_better = candidate.key > last.key;
-      const bool is_tie = candidate.key == last.key && ties < last.ties;
-      const uint32_t slot = !ties_last ? better + ties : is_tie ? k - last.ties + ties : better;
-      if (is_better || is_tie) block.shared.winners[slot] = candidate;
-      better += is_better;
-      ties += is_tie;
-    }
+  // Writes the winners in order of position.
+  __device__ void collect(LastWinner bar) {
+    const Sum counts = count(bar.key);
+    int32_t ties_left = bar.ties - counts.before / kTie;
+    Candidate* next = block.shared.winners + counts.before % kTie + min(counts.before / kTie, bar.ties);
+    for_each_candidate([&](Candidate candidate) {
+      const bool wins = candidate.key >= bar.key + (ties_left <= 0);
+      ties_left -= candidate.key == bar.key;
+      if (wins) *next++ = candidate;
+    });
     __syncthreads();
   }
 
+  // Likewise, but those that tie for last place come at the end. Returns the number of the others.
+  __device__ uint32_t collect_ties_last(uint32_t k, LastWinner bar) {
+    const Sum counts = count(bar.key);
+    uint32_t better = counts.before % kTie, tie = counts.total % kTie + counts.before / kTie;
+    for_each_candidate([&](Candidate candidate) {
+      if (candidate.key > bar.key) block.shared.winners[better++] = candidate;
+      if (candidate.key == bar.key && tie < k) block.shared.winners[tie++] = candidate;
+    });
+    __syncthreads();
+    return counts.total % kTie;
+  }
+
  private:
+  static constexpr uint32_t kTie = 1 << 16, kAllTies = Block::kCapacity;
+
+  template <typename Visit>
+  __device__ void for_each_group(Visit visit) const {
+#pragma unroll 1
+    for (uint32_t i = first; i < last; ++i) visit(group(block.shared.candidates.keys, i), i);
+  }
+
   template <typename Visit>
   __device__ void for_each_key(Visit visit) const {
-#pragma unroll 1
-    for (uint32_t i = 0; i < own_count; i += 3) {
-      const uint32_t keys[] = {own[i].key, own[i + 1].key, own[i + 2].key};
-      visit(keys[0]);
-      if (i + 1 < own_count) visit(keys[1]);
-      if (i + 2 < own_count) visit(keys[2]);
-    }
+    for_each_group([&](uint4 keys, uint32_t) { for_each(keys, visit); });
+  }
+
+  template <typename Visit>
+  __device__ void for_each_candidate(Visit visit) const {
+    for_each_group([&](uint4 keys, uint32_t i) {
+      const uint4 at = group(block.shared.candidates.positions, i);
+      visit({keys.x, at.x}), visit({keys.y, at.y}), visit({keys.z, at.z}), visit({keys.w, at.w});
+    });
+  }
+
+  // Counts 1 for each better key and kTie for each equal one.
+  __device__ Sum count(uint32_t bar) {
+    uint32_t counts = 0;
+    for_each_key([&](uint32_t key) {
+      asm("{ .reg .pred p, q; setp.gt.u32 p, %1, %2; setp.eq.u32 q, %1, %2;"
+          "  @p add.u32 %0, %0, 1; @q add.u32 %0, %0, %3; }"
+          : "+r"(counts)
+          : "r"(key), "r"(bar), "n"(kTie));
+    });
+    return block.sum(counts);
   }
 
   __device__ Range occupied(Range range) {
@@ -92,31 +120,39 @@ class Selection {
   // Every warp ranks the few keys that are left, one in each lane.
   __device__ LastWinner among_finalists(Range range, uint32_t count, uint32_t rank) {
     auto& shared = block.shared;
-    for_each_key([&](uint32_t key) {
-      if (range.holds(key)) shared.finalists[atomicInc(&shared.finalist_count, 32)] = key;
+    for_each_group([&](uint4 keys, uint32_t) {
+      if (!(range.holds(keys.x) | range.holds(keys.y) | range.holds(keys.z) | range.holds(keys.w))) return;
+      for_each(keys, [&](uint32_t key) {
+        if (range.holds(key)) shared.finalists[atomicInc(&shared.finalist_count, 32)] = key;
+      });
     });
     __syncthreads();
-    const uint32_t key = shared.finalists[min(block.lane, count - 1)];
+    const uint32_t own = shared.finalists[block.lane];
     uint32_t better = 0;
-#pragma unroll 4
-    for (uint32_t i = 0; i < count; ++i) better += shared.finalists[i] > key;
-    return {__reduce_min_sync(kAllLanes, better < rank ? key : 0xFFFFFFFFu),
+#pragma unroll 1
+    for (uint32_t i = 0; i < (count + 7) / 8 * 2; i += 2) {
+      for_each(group(shared.finalists, i), [&](uint32_t key) { better += key > own; });
+      for_each(group(shared.finalists, i + 1), [&](uint32_t key) { better += key > own; });
+    }
+    return {__reduce_min_sync(kAllLanes, better < rank ? own : 0xFFFFFFFFu),
             rank - __reduce_max_sync(kAllLanes, better < rank ? better : 0)};
   }
 };
 
 // Makes room in a full list by keeping its k best. Later positions must then beat them outright.
 template <typename Block>
-__device__ Cut shrink(Block& block, uint32_t count, uint32_t k, Cut cut) {
-  Selection<Block> selection(block, count);
-  const LastWinner last = selection.find_last_winner(k, cut);
-  selection.collect(k, last, false);
+__device__ Cut shrink(Block& block, uint32_t groups, uint32_t k, Cut cut) {
+  Selection<Block> selection(block, groups);
+  const LastWinner bar = selection.find_last_winner(k, cut);
+  selection.collect(bar);
 #pragma unroll 1
   for (uint32_t i = block.thread; i < k; i += Block::kThreads) {
-    block.shared.candidates[i] = block.shared.winners[i];
+    const Candidate winner = block.shared.winners[i];
+    block.shared.candidates.keys[i] = winner.key;
+    block.shared.candidates.positions[i] = winner.position;
   }
-  __syncthreads();
-  return {last.key, 0, cut.best};
+  block.close_list(k);
+  return {bar.key, 0, cut.best};
 }
 
 }  // namespace jax_dsa

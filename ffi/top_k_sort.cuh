@@ -12,7 +12,7 @@ inline __device__ bool beats(Candidate a, Candidate b) {
 // Merges runs of doubling width. Each entry finds its place by a search in the run beside its own.
 template <typename Block>
 __device__ void merge_sort(Block& block, uint32_t count) {
-  Candidate *from = block.shared.winners, *to = block.shared.candidates;
+  Candidate *from = block.shared.winners, *to = block.shared.spare;
   for (uint32_t width = 1; width < count || from != block.shared.winners; width *= 2) {
 #pragma unroll 1
     for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
@@ -50,29 +50,29 @@ __device__ void sort_winners(Block& block, uint32_t count) {
   }
   __syncthreads();
 
-  const uint4 own = shared.own_bins[block.thread];
+  const uint4 own = block.own_bins();
   const uint32_t start = block.sum(own.x + own.y + own.z + own.w).before;
-  shared.own_bins[block.thread] = {start, start + own.x, start + own.x + own.y,
+  block.own_bins() = {start, start + own.x, start + own.x + own.y,
                                    start + own.x + own.y + own.z};
-  if (__syncthreads_or(max(max(own.x, own.y), max(own.z, own.w)) > kCrowded)) {
+  if (__syncthreads_or(max_of(own) > kCrowded)) {
     return merge_sort(block, count);
   }
 
 #pragma unroll 1
   for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
     const Candidate winner = shared.winners[i];
-    shared.candidates[atomicAdd(&shared.histogram[bins.of(winner.key)], 1)] = winner;
+    shared.spare[atomicAdd(&shared.histogram[bins.of(winner.key)], 1)] = winner;
   }
   __syncthreads();
 
   // The histogram now holds the end of each bin.
 #pragma unroll 1
   for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
-    const Candidate winner = shared.candidates[i];
+    const Candidate winner = shared.spare[i];
     const uint32_t bin = bins.of(winner.key), end = shared.histogram[bin];
     uint32_t slot = bin ? shared.histogram[bin - 1] : 0;
 #pragma unroll 4
-    for (uint32_t j = slot; j < end; ++j) slot += beats(shared.candidates[j], winner);
+    for (uint32_t j = slot; j < end; ++j) slot += beats(shared.spare[j], winner);
     shared.winners[slot] = winner;
   }
   __syncthreads();

@@ -5,32 +5,36 @@
 
 namespace jax_dsa {
 
+// Leaves `vector` alone unless `is_wanted`.
+template <uint32_t kOffset>
+__device__ void load_vector(uint4& vector, const void* address, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
+      "  @p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4 + %5]; }"
+      : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w)
+      : "l"(address), "n"(kOffset), "r"(uint32_t{is_wanted}));
+}
+
 // Positions count scores from `origin`, the 16-byte boundary at or before the window's start.
 template <typename Score>
 struct Window {
   using Bits = typename Score::Bits;
   const Bits* origin;
   uint32_t begin, end;
-  // Vectors may reach past the window, but not past the array. These bounds cover those that don't.
-  uint32_t vectors_begin, vectors_end;
 
-  __device__ Window(const Bits* first, uint32_t length, const Bits* array, const Bits* array_end) {
-    begin = reinterpret_cast<uintptr_t>(first) % sizeof(uint4) / sizeof(Bits);
+  __device__ Window(const Bits* first, uint32_t length) {
+    begin = uint32_t(reinterpret_cast<uintptr_t>(first)) % sizeof(uint4) / sizeof(Bits);
     end = begin + length;
-    origin = first - begin;
-    const uint32_t last = end / Score::kPerVector * Score::kPerVector;
-    vectors_begin = origin < array ? Score::kPerVector : 0;
-    vectors_end = origin + last + Score::kPerVector > array_end ? last : end;
+    origin = reinterpret_cast<const Bits*>(reinterpret_cast<uintptr_t>(first) & -sizeof(uint4));
   }
 
   __device__ uint32_t length() const { return end - begin; }
 
-  __device__ uint4 vector_at(uint32_t position, uint32_t skip) const {
-    uint4 v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(origin + position + skip));
-    return v;
+  __device__ uint32_t key_at(uint32_t position) const { return Score::key(bits_at(position)); }
+
+  __device__ Bits bits_at(uint32_t position) const {
+    __builtin_assume(__isGlobal(origin));
+    return origin[position];
   }
 
   // Asks L2 for the whole vectors of [from, to).
