@@ -3,17 +3,24 @@
 from jax_dsa._export import EXPORT_DISABLED_CHECKS
 from jax_dsa._hadamard import hadamard
 from jax_dsa._indexer import indexer_scores, indexer_top_k
-from jax_dsa._quantize import Quantized, quantize_fp8
+from jax_dsa._pages import PagedKeys, physical_slots, pool_from_bytes, pool_to_bytes, write_keys
+from jax_dsa._quantize import Quantized, quantize_fp4, quantize_fp8
 from jax_dsa._top_k import top_k
 from jax_dsa._windows import causal_ends
 
 __all__ = [
     "EXPORT_DISABLED_CHECKS",
+    "PagedKeys",
     "Quantized",
     "causal_ends",
     "hadamard",
     "indexer_scores",
     "indexer_top_k",
+    "physical_slots",
+    "pool_from_bytes",
+    "pool_to_bytes",
+    "quantize_fp4",
     "quantize_fp8",
     "top_k",
+    "write_keys",
 ]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_dsa import _checks
+from jax_dsa import _checks, _fp4
 from jax_dsa._dims import Shape
 
 _FP8_MAX = 448.0
@@ -22,8 +22,9 @@ class Quantized:
     """Vectors in a low-precision format, as a pytree. It carries no gradient.
 
     Attributes:
-        values: float8_e4m3fn `[..., D]`.
-        scales: float32 `[..., 1]`, not negative.
+        values: For FP8, float8_e4m3fn `[..., D]`. For FP4, uint8 `[..., D / 2]`: two E2M1 codes a
+            byte, the even channel in the low half.
+        scales: For FP8, float32 `[..., 1]`, not negative. For FP4, float8_e8m0fnu `[..., D / 32]`.
     """
 
     values: jax.Array
@@ -32,11 +33,14 @@ class Quantized:
     @property
     def shape(self) -> Shape:
         """The shape of the vectors that this stands for."""
-        return self.values.shape
+        *rows, width = self.values.shape
+        return (*rows, 2 * width if is_fp4(self) else width)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The vectors that this stands for."""
         x = checked("Quantized", self, "D")
+        if is_fp4(x):
+            return _fp4.decode(x.values, x.scales).astype(dtype)
         return (x.values.astype(jnp.float32) * x.scales).astype(dtype)
 
 
@@ -70,22 +74,59 @@ def quantize_fp8(
     return Quantized(values.astype(jnp.float8_e4m3fn), scales)
 
 
+def quantize_fp4(x: ArrayLike, *, implementation: str | None = None) -> Quantized:
+    """Quantizes `x[..., D]` to MXFP4, with one scale for each 32 channels, as DeepSeek-V4 does.
+
+    A block's scale is `max |x| / 6`, rounded up to a power of two. Values round to nearest even and
+    saturate, infinities included. E2M1 has no NaN, so a NaN turns its whole block into NaN.
+
+    Args:
+        x: float32, bfloat16 or float16, with `D` a multiple of 32.
+        implementation: `"xla"` or None.
+    """
+    x = lax.stop_gradient(_checks.array("x", x, _checks.FLOATS, "D"))
+    _checks.plain_jax(implementation)
+    if x.shape[-1] % _fp4.BLOCK != 0:
+        raise ValueError(f"x must have a multiple of {_fp4.BLOCK} as its last axis, got {x.shape}")
+    return Quantized(*_fp4.encode(x.astype(jnp.float32)))
+
+
+def is_fp4(x: Any) -> bool:
+    return isinstance(x, Quantized) and x.values.dtype == jnp.uint8
+
+
 def checked(name: str, x: Any, axes: str) -> Any:
     """Checks an argument that is plain floats or `Quantized`."""
     if not isinstance(x, Quantized):
         if getattr(x, "dtype", None) == jnp.float8_e4m3fn:
             raise TypeError(f"{name} must be Quantized(values, scales) to be FP8, got bare values")
         return _checks.array(name, x, _checks.FLOATS, axes)
-    values = _checks.array(f"{name}.values", x.values, [jnp.float8_e4m3fn], axes)
-    scales = _checks.array(f"{name}.scales", x.scales, [jnp.float32])
-    if scales.shape != (expected := (*values.shape[:-1], 1)):
+    values = _checks.array(f"{name}.values", x.values, [jnp.float8_e4m3fn, jnp.uint8], axes)
+    *rows, width = values.shape
+    scale_dtype, blocks = jnp.float32, 1
+    if values.dtype == jnp.uint8:
+        scale_dtype, blocks = jnp.float8_e8m0fnu, 2 * width // _fp4.BLOCK
+        if 2 * width % _fp4.BLOCK != 0:
+            raise ValueError(
+                f"{name}.values must hold whole FP4 blocks of {_fp4.BLOCK // 2} bytes, "
+                f"got shape {values.shape}"
+            )
+    scales = _checks.array(f"{name}.scales", x.scales, [scale_dtype])
+    if scales.shape != (expected := (*rows, blocks)):
         raise ValueError(f"{name}.scales must have shape {expected}, got {scales.shape}")
     return lax.stop_gradient(Quantized(values, scales))
 
 
 def factors(x: jax.Array | Quantized) -> tuple[jax.Array, jax.Array | None]:
     """Floats `[..., D]` and, unless they are all one, their scales `[...]`."""
-    return (x.values, x.scales[..., 0]) if isinstance(x, Quantized) else (x, None)
+    if not isinstance(x, Quantized):
+        return x, None
+    return (x.dequantize(jnp.bfloat16), None) if is_fp4(x) else (x.values, x.scales[..., 0])
+
+
+def as_bits(x: jax.Array) -> jax.Array:
+    """Floats move as integers: XLA would widen a whole array of narrow ones, and rewrite NaNs."""
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
 def product_dtype(*operands: jax.Array) -> DTypeLike:

@@ -1,0 +1,208 @@
+"""A cache of keys in pages: the view that the indexer reads, writes, slots and raw bytes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_dsa import _checks, _fp4, _quantize
+from jax_dsa._dims import Dim, Shape
+from jax_dsa._quantize import Quantized, is_fp4
+from jax_dsa._row_op.sharding import vary_alike
+
+_INT32_MAX = 2**31 - 1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedKeys:
+    """The keys of a batch of sequences in a shared pool: a view for one call, as a pytree.
+
+    Position `n` of a sequence is `pool[page_table[..., n // page_size], n % page_size]`. It holds
+    no key if that entry is negative or past the pool. Paged keys carry no gradient.
+
+    Attributes:
+        pool: `[pages, page_size, D]`: `Quantized`, or float32, bfloat16 or float16.
+        page_table: Integers `[..., max_pages]`.
+    """
+
+    pool: Quantized | jax.Array
+    page_table: jax.Array
+
+    @property
+    def shape(self) -> Shape:
+        """The shape `[..., max_pages * page_size, D]` of the keys that this stands for."""
+        (*batch, max_pages), (_, page_size, channels) = self.page_table.shape, self.pool.shape
+        return (*batch, max_pages * page_size, channels)
+
+
+jax.export.register_pytree_node_serialization(
+    PagedKeys,
+    serialized_name="jax_dsa.PagedKeys",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
+
+
+def write_keys[Pool: (Quantized, jax.Array)](
+    pool: Pool, keys: Pool, slots: ArrayLike, *, implementation: str | None = None
+) -> Pool:
+    """Returns `pool` with `keys` written to `slots`, in place if `jax.jit` donates the pool.
+
+    Args:
+        pool: `[pages, page_size, D]`.
+        keys: `[..., D]`, in the pool's format.
+        slots: Integers `[...]`, each `page * page_size + offset`. Those that are negative or past
+            the pool are dropped. The others must differ from each other.
+        implementation: `"xla"` or None.
+    """
+    pool, keys = _checked_pool("pool", pool), _quantize.checked("keys", keys, "D")
+    slots = _checks.integers("slots", slots)
+    _checks.plain_jax(implementation)
+    pages, page_size, channels = pool.shape
+    if _format(keys) != _format(pool):
+        raise TypeError(f"keys must be {_format(pool)} as the pool is, got {_format(keys)}")
+    if keys.shape != (expected := (*slots.shape, channels)):
+        raise ValueError(f"keys must have shape {expected} for these slots, got {keys.shape}")
+    if 0 in (*pool.shape, *slots.shape):
+        return pool
+    page, offset = jnp.where(slots < 0, pages, slots // page_size), slots % page_size
+
+    def write(old: jax.Array, new: jax.Array) -> jax.Array:
+        if old.dtype.itemsize > 1 or _is_explicit(old) or _is_explicit(new):
+            return _scatter(old, new, page, offset)
+        # On CPU, a scatter of 8-bit floats makes a wider copy of the whole pool.
+        return lax.platform_dependent(old, new, page, offset, cpu=_write_in_turn, default=_scatter)
+
+    return jax.tree.map(write, pool, lax.stop_gradient(keys))
+
+
+def physical_slots(
+    indices: ArrayLike, page_table: ArrayLike, page_size: int, *, implementation: str | None = None
+) -> jax.Array:
+    """Turns positions in sequences into slots in a pool, `page * page_size + offset`.
+
+    Args:
+        indices: Integer positions `[..., T, k]`.
+        page_table: Integers `[..., max_pages]`, with an axis for each batch axis of `indices` (size
+            1 broadcasts). It may also have the `T` axis, or be one table for all rows.
+        page_size: The number of keys in a page.
+        implementation: `"xla"` or None.
+
+    Returns:
+        int32 slots, with -1 for a position that is negative, past the table or on a negative page.
+    """
+    indices = _checks.integers("indices", indices, "k")
+    table = _checks.integers("page_table", page_table, "max_pages")
+    page_size = _checks.count("page_size", page_size, least=1)
+    _checks.plain_jax(implementation)
+    if table.ndim not in (1, indices.ndim - 1, indices.ndim):
+        raise ValueError(
+            f"page_table must have one axis for each batch axis of indices {indices.shape}, "
+            f"then max_pages, got {table.shape}"
+        )
+    table = lax.expand_dims(table, range(table.ndim - 1, indices.ndim - 1))
+    rows = _checks.batch_shape(indices=indices.shape[:-1], page_table=table.shape[:-1])
+    page = pages_of(indices, table, page_size) if table.shape[-1] != 0 else jnp.int32(-1)
+    offset = indices % page_size
+    is_slot = (page >= 0) & (page <= (_INT32_MAX - offset) // page_size)
+    slots = jnp.where(is_slot, page * page_size + offset, -1)
+    return jnp.broadcast_to(slots, (*rows, indices.shape[-1]))
+
+
+def pool_to_bytes(pool: Quantized) -> jax.Array:
+    """Copies a pool into DeepGEMM's layout, uint8 `[pages, page_size, 1, bytes]`.
+
+    Despite that shape, each page holds all its values first, and then all its scales.
+    """
+    if not isinstance(pool, Quantized):
+        raise TypeError(f"pool must be Quantized, got {type(pool).__name__}")
+    pool = _checked_pool("pool", pool)
+    pages, page_size, _ = pool.shape
+    parts = [x.view(jnp.uint8) for x in (pool.values, pool.scales)]
+    joined = jnp.concatenate([x.reshape(pages, math.prod(x.shape[1:])) for x in parts], axis=1)
+    return joined.reshape(pages, page_size, 1, sum(x.shape[2] for x in parts))
+
+
+def pool_from_bytes(cache: ArrayLike, *, channels: int = 128) -> Quantized:
+    """Copies a cache in DeepGEMM's layout into a pool. It is the inverse of `pool_to_bytes`.
+
+    Args:
+        cache: uint8 `[pages, page_size, 1, bytes]`. The bytes of a key tell its format: 132 for FP8
+            and 68 for FP4, at 128 channels.
+        channels: The head size `D`.
+    """
+    cache = _checks.array("cache", cache, [jnp.uint8])
+    channels = _checks.count("channels", channels, least=1)
+    formats = {channels + 4: (channels, jnp.float8_e4m3fn, jnp.float32)}
+    if channels % _fp4.BLOCK == 0:
+        fp4_bytes = channels // 2 + channels // _fp4.BLOCK
+        formats[fp4_bytes] = (channels // 2, jnp.uint8, jnp.float8_e8m0fnu)
+    if cache.ndim != 4 or cache.shape[2] != 1 or cache.shape[3] not in formats:
+        raise ValueError(
+            f"cache must have shape [pages, page_size, 1, {' or '.join(map(str, formats))}] "
+            f"for {channels} channels, got {cache.shape}"
+        )
+    pages, page_size, _, key_bytes = cache.shape
+    value_bytes, value_dtype, scale_dtype = formats[key_bytes]
+    cache, border = cache.reshape(pages, page_size * key_bytes), page_size * value_bytes
+    return Quantized(
+        cache[:, :border].reshape(pages, page_size, value_bytes).view(value_dtype),
+        cache[:, border:].reshape(pages, page_size, key_bytes - value_bytes).view(scale_dtype),
+    )
+
+
+def checked(name: str, keys: PagedKeys) -> PagedKeys:
+    table = _checks.integers(f"{name}.page_table", keys.page_table, "max_pages")
+    return PagedKeys(_checked_pool(f"{name}.pool", keys.pool), table)
+
+
+def pages_of(positions: jax.Array, table: jax.Array, page_size: Dim) -> jax.Array:
+    """The entry of `table[..., max_pages]` for each of `positions[..., n]`, or -1 for none."""
+    entry = positions // page_size
+    is_entry = (entry >= 0) & (entry < table.shape[-1])
+    page = jnp.take_along_axis(table, jnp.where(is_entry, entry, 0), -1, mode="promise_in_bounds")
+    return jnp.where(is_entry, page, -1)
+
+
+def _scatter(pool: jax.Array, keys: jax.Array, page: jax.Array, offset: jax.Array) -> jax.Array:
+    sharding = jax.typeof(pool).sharding if _is_explicit(pool) else None
+    return pool.at[page, offset].set(keys, mode="drop", out_sharding=sharding)
+
+
+def _write_in_turn(
+    pool: jax.Array, keys: jax.Array, page: jax.Array, offset: jax.Array
+) -> jax.Array:
+    keys, page, offset = keys.reshape(page.size, 1, pool.shape[2]), page.ravel(), offset.ravel()
+    valid_first = jnp.argsort(page)
+
+    def write(turn: jax.Array, pool: jax.Array) -> jax.Array:
+        row = valid_first[turn]
+        return lax.dynamic_update_slice(
+            pool, keys[row][None], (page[row], offset[row], np.int32(0))
+        )
+
+    pool, _, _ = vary_alike((pool, keys, page))
+    return lax.fori_loop(0, jnp.sum(page < pool.shape[0]), write, pool)
+
+
+def _is_explicit(x: jax.Array) -> bool:
+    return bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
+def _checked_pool(name: str, pool: Any) -> Any:
+    pool = _quantize.checked(name, pool, "D")
+    if len(pool.shape) != 3:
+        raise ValueError(f"{name} must have shape [pages, page_size, D], got {pool.shape}")
+    return lax.stop_gradient(pool)
+
+
+def _format(x: Quantized | jax.Array) -> str:
+    if isinstance(x, Quantized):
+        return "FP4" if is_fp4(x) else "FP8"
+    return x.dtype.name
