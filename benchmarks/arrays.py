@@ -1,12 +1,29 @@
-"""Moving arrays between JAX, torch and NumPy."""
+"""Making random arrays, and moving arrays between JAX, torch and NumPy."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # Under this size, copying a whole array to the host is quicker than compiling a gather.
 _SMALL_BYTES = 64 << 20
+
+
+def scramble(numbers: Any) -> jax.Array:
+    """A uint32 hash of each number: MurmurHash3's finalizer."""
+    bits = jnp.asarray(numbers).astype(jnp.uint32)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return bits ^ bits >> 16
+
+
+def normal(seed: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Standard normal float32. It compiles far faster than `jax.random`, and we need hundreds."""
+    bits = scramble(jnp.arange(math.prod(shape), dtype=jnp.uint32) + scramble(seed + 1))
+    uniform = ((bits >> 8).astype(jnp.float32) - (2**23 - 0.5)) * 2.0**-23
+    return math.sqrt(2) * jax.lax.erf_inv(uniform).reshape(shape)
 
 
 def to_torch(tree: Any) -> Any:

@@ -11,7 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 Launch = Callable[[], Any]
 
-_HOLDS_US = (1_000, 4_000, 16_000)
+_HOLDS_US = (600, 3_000, 16_000)
 _LONG_MS = 30  # Beside this, a late start does not show.
 _CUDA_ERROR_NOT_READY = 600
 

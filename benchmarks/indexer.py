@@ -4,6 +4,7 @@ Prefill inputs are (q, keys, weights, ends); decode's are (q, pool, page_table, 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_dsa
-from benchmarks.arrays import sample_rows, to_numpy
+from benchmarks.arrays import normal, sample_rows, scramble, to_numpy
 from benchmarks.cases import Check, Jax
 
 MODELS = ((64, 2048), (32, 512))  # (heads, k) of DeepSeek-V3.2 and V4.1.
@@ -35,18 +36,17 @@ def _quantize(x: jax.Array, fp4: bool) -> Any:
 
 def _vectors(seed: Any, shape: tuple[int, ...], topics: Any, recency: Any, clustered: bool) -> Any:
     """Normal noise. If clustered, plus a topic's direction and a share of the recency direction."""
-    noise = jax.random.normal(jax.random.key(seed), (*shape, HEAD_SIZE))
+    noise = normal(seed, (*shape, HEAD_SIZE))
     if not clustered:
         return noise
-    directions = jax.random.normal(jax.random.key(0), (_TOPICS + 1, HEAD_SIZE))
-    topic = directions[(jnp.uint32(topics) * np.uint32(2654435761) >> 16) % _TOPICS]
+    directions = normal(0, (_TOPICS + 1, HEAD_SIZE))
+    topic = directions[scramble(topics) % _TOPICS]
     return 0.6 * (noise + topic + jnp.asarray(recency)[..., None] * directions[-1])
 
 
 def _queries(shape: tuple[int, ...], clustered: bool, fp4: bool) -> tuple[Any, jax.Array]:
-    rows = jax.lax.broadcasted_iota(jnp.uint32, shape, 0)
-    topics = rows + jax.random.bits(jax.random.key(1), shape, jnp.uint32) % 4  # Four a query.
-    weights = jax.random.normal(jax.random.key(2), shape) + clustered
+    topics = jnp.arange(math.prod(shape)).reshape(shape) * 4 // shape[-1]  # Four a query.
+    weights = normal(2, shape) + clustered
     return _quantize(_vectors(3, shape, topics, 0.5, clustered), fp4), weights
 
 

@@ -13,8 +13,9 @@ _OUR_KERNELS = re.compile(r"custom_call @\"?(triton_kernel_call\w*|jax_dsa[\w.]*
 
 
 def compile_function(function: Callable[..., Any], shapes: Any, device: Any) -> jax.stages.Compiled:
+    """For code that is not timed, and so is not worth tuning."""
     with jax.default_device(device):
-        return jax.jit(function).lower(*shapes).compile()
+        return jax.jit(function).lower(*shapes).compile({"xla_gpu_autotune_level": 0})
 
 
 def compile_jax(contender: Jax, shapes: Any, calls: int, device: Any) -> jax.stages.Compiled:

@@ -1,11 +1,13 @@
 """Compiles a suite, checks every answer, then times the contenders in alternating rounds."""
 
 import os
+import random
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,26 +35,38 @@ class Entry:
 
 
 @dataclass
+class Compilation:
+    work: Callable[[], jax.stages.Compiled]
+    future: Future = field(init=False)
+
+    def result(self) -> Any:
+        """The executable. Raises what compiling it raised."""
+        return self.future.result()
+
+
+@dataclass
 class Job:
     """A case on its way through the runner."""
 
     table: Table
     case: Case
     device: Any
+    smoke: bool
     input_bytes: int = 0
-    make_inputs: Future | None = None
-    expect: Future | None = None
-    executables: dict[str, Future] = field(default_factory=dict)
+    make_inputs: Compilation | None = None
+    expect: Compilation | None = None
+    executables: dict[str, Compilation] = field(default_factory=dict)
 
     def calls(self, contender: Contender) -> int:
-        return 1 if self.table.measure == "memory" else contender.calls or self.case.calls
+        calls = 1 if self.table.measure == "memory" else contender.calls or self.case.calls
+        return min(calls, 2) if self.smoke else calls
 
 
 def run(tables: Sequence[Table], smoke: bool) -> Iterator[tuple[Table, Row]]:
     """Yields the rows in order, as they are measured."""
     cpu = jax.devices("cpu")[0]
     jobs = [
-        Job(table, case, cpu if smoke or table.on_cpu else jax.devices()[0])
+        Job(table, case, cpu if smoke or table.on_cpu else jax.devices()[0], smoke)
         for table in tables
         for case in table.cases
     ]
@@ -86,28 +100,30 @@ def time_rounds(cases: Sequence[Sequence[Entry]], clock: Clock) -> None:
 
 def _compile(jobs: Sequence[Job]) -> None:
     """All at once, and before any timing: XLA's autotuner runs kernels of its own."""
+    tasks: dict[Any, Compilation] = {}
+
+    def task(compiler: Callable[..., Any], subject: Any, shapes: Any, *rest: Any) -> Compilation:
+        key = (subject, str(shapes), rest)  # Cases that differ only in their data share one.
+        return tasks.setdefault(key, Compilation(partial(compiler, subject, shapes, *rest)))
+
+    for job in jobs:
+        case = job.case
+        shapes = jax.eval_shape(case.inputs)
+        job.input_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+        if job.table.measure == "time":
+            job.make_inputs = task(compile_function, case.inputs, (), job.device)
+            if case.jit_expect:
+                job.expect = task(compile_function, case.expect, shapes, job.device)
+        for contender in case.contenders:
+            if isinstance(contender, Jax):
+                job.executables[contender.name] = task(
+                    compile_jax, contender, shapes, job.calls(contender), job.device
+                )
+
+    # Neighbours often need the same Triton kernel, and would each compile it if they ran together.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        started: dict[Any, Future] = {}
-
-        def start(compiler: Callable[..., Any], subject: Any, shapes: Any, *rest: Any) -> Future:
-            key = (subject, str(shapes), rest)  # Cases that differ only in their data share one.
-            if key not in started:
-                started[key] = pool.submit(compiler, subject, shapes, *rest)
-            return started[key]
-
-        for job in jobs:
-            case = job.case
-            shapes = jax.eval_shape(case.inputs)
-            job.input_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-            if job.table.measure == "time":
-                job.make_inputs = start(compile_function, case.inputs, (), job.device)
-                if case.jit_expect:
-                    job.expect = start(compile_function, case.expect, shapes, job.device)
-            for contender in case.contenders:
-                if isinstance(contender, Jax):
-                    job.executables[contender.name] = start(
-                        compile_jax, contender, shapes, job.calls(contender), job.device
-                    )
+        for compilation in random.Random(0).sample(list(tasks.values()), len(tasks)):
+            compilation.future = pool.submit(compilation.work)
 
 
 def _groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:

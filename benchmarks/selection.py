@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_dsa
-from benchmarks.arrays import sample_rows, to_numpy
+from benchmarks.arrays import normal, sample_rows, to_numpy
 from benchmarks.cases import Jax
 
 
@@ -36,7 +36,7 @@ def scores_maker(
     """Makes (scores, ends). Causal scores come masked, so peers without windows pay nothing."""
 
     def make() -> tuple[jax.Array, jax.Array | None]:
-        scores, ends = jax.random.normal(jax.random.key(0), (rows, columns)), None
+        scores, ends = normal(0, (rows, columns)), None
         positions = jnp.arange(columns)
         if kind == "causal":
             ends = jax_dsa.causal_ends(positions[-rows:])
@@ -108,9 +108,9 @@ def ours(implementation: str, request: Request) -> Jax:
 
 
 @functools.cache
-def lax_top_k(request: Request) -> Jax:
+def lax_top_k(k: int, with_scores: bool, calls: int) -> Jax:
     def select(scores: jax.Array, ends: jax.Array | None) -> Any:
-        output = jax.lax.top_k(scores, request.k)
-        return output if request.with_scores else output[1]
+        output = jax.lax.top_k(scores, k)
+        return output if with_scores else output[1]
 
-    return Jax("lax.top_k", select)
+    return Jax("lax.top_k", select, calls=calls)

@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks import indexer, runner, selection
 from benchmarks.__main__ import SUITES, main
+from benchmarks.arrays import normal
 from benchmarks.cases import Case, Jax, Table, Torch
 from benchmarks.launches import check_kernels, compile_jax
 from benchmarks.results import Result, Row, Section, markdown
@@ -131,6 +132,12 @@ def test_plain_jax_does_not_pass_for_our_kernels():
     for reference in (lambda x: x @ x, lambda x: jax.lax.top_k(x, 2)):
         with pytest.raises(AssertionError, match="the reference's"):
             check("jax_dsa_top_k_v1", reference)
+
+
+def test_noise_is_standard_normal():
+    first, second = (np.asarray(normal(seed, (100_000,))) for seed in (0, 1))
+    assert np.quantile(first, [0.0228, 0.5, 0.8413]) == pytest.approx([-2, 0, 1], abs=0.03)
+    assert np.abs(np.corrcoef([first[1:], first[:-1], second[1:]]) - np.eye(3)).max() < 0.02
 
 
 def test_ratios_and_their_mean():

@@ -25,7 +25,9 @@ def jax_indexer(q: Any, keys: Any, weights: jax.Array, ends: jax.Array, k: int) 
         return jax.lax.top_k(jnp.where(jnp.arange(len(scores)) < end, scores, -jnp.inf), k)[1]
 
     rows = q.dequantize().astype(jnp.bfloat16), weights, ends
-    return jax.lax.map(select, rows, batch_size=_chunk(len(weights), weights.shape[1], len(key_values)))
+    return jax.lax.map(
+        select, rows, batch_size=_chunk(len(weights), weights.shape[1], len(key_values))
+    )
 
 
 def torch_indexer(q: Any, keys: Any, weights: Tensor, ends: Tensor, k: int) -> Callable[[], Tensor]:

@@ -114,7 +114,10 @@ def top_k_gate(logits: Tensor, bias: Tensor | None, k: int, scale: float) -> Cal
 
 
 def hash_gate(logits: Tensor, token_ids: Tensor, table: Tensor, scale: float) -> Callable[[], Any]:
-    """Hash routing. The kernel takes float32 logits and int64 ids; converting is not timed."""
+    """Hash routing. The weights sum to 1: SGLang applies `scale` later, to the experts' output.
+
+    The kernel takes float32 logits and int64 ids; converting is not timed.
+    """
     kernel, shape = _library("sglang_hash_gate").run, (len(logits), table.shape[1])
     logits, token_ids = logits.float(), token_ids.long()
 

@@ -62,7 +62,8 @@ def _case(rows: int, columns: int, dtype: str, request: Request, kind: str = "ra
         Torch("SGLang", functools.partial(sglang_kernels.top_k, k=request.k)),
         Torch("DeepSelect", functools.partial(sglang_kernels.deep_select, **vars(request))),
         Torch("torch.topk", torch_top_k),
-        selection.lax_top_k(request),
+        # XLA takes seconds to compile each copy of a long sort.
+        selection.lax_top_k(request.k, request.with_scores, calls=4 if columns <= 8192 else 1),
         selection.ours("triton", request),
     ]
     if request.order == "index":
