@@ -177,7 +177,8 @@ def _mesh_of(xs: Sequence[Any]) -> AbstractMesh:
     return max((x.sharding.mesh for x in xs), key=lambda mesh: len(mesh.axis_names))
 
 
-def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # jax 0.12 passes the live inputs before it.
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
