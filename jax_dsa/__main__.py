@@ -1,7 +1,6 @@
 """`python -m jax_dsa`: build the native libraries ahead of time, or report what works here."""
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from jax_dsa.ffi._cache import build_into_cache, cache_dir
 from jax_dsa.ffi._compile import Build
 from jax_dsa.ffi._libraries import LIBRARIES, Library
 from jax_dsa.ffi._load import NO_GPU, gpu_capabilities, load
+from jax_dsa.kernels import require_triton
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -82,8 +82,11 @@ def _triton_status() -> str:
     if not gpu_capabilities():
         return f"does not work: {NO_GPU}"
     try:
-        importlib.import_module("jax_dsa.kernels.launch")
-    except Exception as error:
+        require_triton("cuda")
+        from jax_dsa.kernels.launch import compute_capability
+
+        compute_capability()
+    except (Unavailable, Unsupported) as error:
         return f"does not work: {error}"
     return "works"
 
