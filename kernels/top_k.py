@@ -4,7 +4,7 @@
    the k-th best of those, so no winner lies below it.
 2. Gather. Append the columns that reach the bound to a buffer, in order. If the buffer fills, keep
    its best k and raise the bound, so no distribution can overflow it.
-3. Keep the best k of the buffer, by a radix descent over the bits of their ranks.
+3. Keep the best k of the buffer, by settling the k-th rank one bit at a time.
 
 The winners come out by ascending index. A second kernel sorts them by score on request.
 """
@@ -14,10 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from jax_dsa._dims import is_multiple, is_symbolic_dim, min_dim
 from jax_dsa._errors import Unsupported
 from jax_dsa.kernels.launch import grid_size, launch, read_size, read_window
+from jax_dsa.kernels.ranks import nan_rank, rank_of, score_of
+from jax_dsa.kernels.sort import best_first
 
 MAX_K = 4096
 _MAX_PROGRAMS = 4096  # Each has a buffer of its own.
@@ -60,21 +63,10 @@ def top_k(
         CAPACITY=capacity,
         ALIGNMENT=8 if is_multiple(columns, 8) else 1,
         num_warps=capacity // 512,
+        backend_options={"maxnreg": 128},
         num_stages=1,
     )
-    if order == "index":
-        return winners
-    slots = max(slots, 32)
-    return launch(
-        sort_rows,
-        tasks=tasks,
-        inputs={"unsorted_scores": winners["scores"], "unsorted_indices": winners.get("indices")},
-        sizes={"rows": tasks, "k": k},
-        outputs=results,
-        SLOTS=slots,
-        num_warps=max(slots // 512, 1),
-        num_stages=1,
-    )
+    return winners if order == "index" else best_first(winners, results)
 
 
 @triton.jit
@@ -92,41 +84,24 @@ def select_rows(
     CAPACITY: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
-    TILE: tl.constexpr = CAPACITY // 2  # It fits beside k kept columns.
-    BITS: tl.constexpr = source.dtype.element_ty.primitive_bitwidth
     rows, columns, k = read_size(rows), read_size(columns, ALIGNMENT), read_size(k)
     buffer = buffers + tl.program_id(0) * CAPACITY
     for task in range(tl.program_id(0), rows, tl.num_programs(0)):
         row = tl.cast(task, tl.int64)
         row_scores = source + row * columns
         start, end = read_window(starts, ends, row, columns)
-        aligned_start = start // 8 * 8
-
-        bound = tl.full([], _outside(BITS) + 1, tl.int32)
-        if end - start > CAPACITY:
-            best = tl.full([CAPACITY], _outside(BITS), tl.int32)
-            for first in range(aligned_start, end, CAPACITY):
-                tile = first + tl.arange(0, CAPACITY)
-                best = tl.maximum(best, _window_ranks(row_scores, tile, start, end, columns))
-            bound = _threshold(best, k, k // 16, BITS)
-
+        bound = _lower_bound(row_scores, start, end, k, CAPACITY)
         count = tl.zeros([], tl.int32)
-        for first in range(aligned_start, end, TILE):
-            tile = first + tl.arange(0, TILE)
-            taken = (_window_ranks(row_scores, tile, start, end, columns) >= bound).to(tl.int32)
-            added = tl.sum(taken)
-            if count + added > CAPACITY:
+        while start < end:
+            count, start = _gather(row_scores, start, end, columns, bound, buffer, count, CAPACITY)
+            if count > k:
                 # From here on, a score that only ties with the k-th has lost to a lower index.
-                bound = _keep_best(row_scores, buffer, count, k, CAPACITY) + 1
+                bound = _keep_best(row_scores, buffer, count, k, bound, CAPACITY) + 1
                 count = k
-            tl.store(buffer + count + tl.cumsum(taken) - 1, tile, taken != 0)
-            count += added
-        if count > k:
-            _keep_best(row_scores, buffer, count, k, CAPACITY)
 
         tl.debug_barrier()
-        slot = tl.arange(0, TILE)
-        used = slot < tl.minimum(count, k)
+        slot = tl.arange(0, CAPACITY // 2)
+        used = slot < count
         chosen = tl.load(buffer + slot, used, other=0)
         if scores is not None:
             values = tl.load(row_scores + chosen, used, other=float("-inf"))
@@ -140,81 +115,87 @@ def select_rows(
 
 
 @triton.jit
-def sort_rows(
-    unsorted_scores: tl.tensor,
-    unsorted_indices: tl.tensor,
-    rows: tl.tensor,
-    k: tl.tensor,
-    scores: tl.tensor,
-    indices: tl.tensor,
-    SLOTS: tl.constexpr,
-) -> None:
-    """A stable sort, best first. Unused slots hold `-inf` and are last, so they stay last."""
-    BITS: tl.constexpr = unsorted_scores.dtype.element_ty.primitive_bitwidth
-    rows, k = read_size(rows), read_size(k)
-    slot = tl.arange(0, SLOTS)
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        first = tl.cast(row, tl.int64) * k
-        rank = ranks(tl.load(unsorted_scores + first + slot, slot < k, other=float("-inf")))
-        pairs = (-rank).to(tl.int64 if BITS == 32 else tl.int32) << BITS | slot
-        origin = first + (tl.sort(pairs) & (SLOTS - 1))
-        if scores is not None:
-            tl.store(scores + first + slot, tl.load(unsorted_scores + origin, slot < k), slot < k)
-        if indices is not None:
-            tl.store(indices + first + slot, tl.load(unsorted_indices + origin, slot < k), slot < k)
-
-
-@triton.jit
-def ranks(scores: tl.tensor) -> tl.tensor:
-    """int32 that order as the scores do: zeros tie, and NaNs tie above `+inf`."""
-    BITS: tl.constexpr = scores.dtype.primitive_bitwidth
-    NAN: tl.constexpr = (1 << BITS - 1) - (1 << scores.dtype.fp_mantissa_width) + 1
-    bits = scores.to(tl.int32 if BITS == 32 else tl.int16, bitcast=True).to(tl.int32)
-    magnitude = bits & ((1 << BITS - 1) - 1)
-    return tl.where(magnitude >= NAN, NAN, tl.where(bits < 0, -magnitude, magnitude))
-
-
-@triton.constexpr_function
-def _outside(bits: int) -> int:
-    """The rank of a column that cannot be chosen."""
-    return -(1 << bits - 1)
-
-
-@triton.jit
-def _window_ranks(
-    row_scores: tl.tensor, tile: tl.tensor, start: tl.tensor, end: tl.tensor, columns: tl.tensor
+def _lower_bound(
+    row_scores: tl.tensor, start: tl.tensor, end: tl.tensor, k: tl.tensor, GROUPS: tl.constexpr
 ) -> tl.tensor:
-    scores = tl.load(
-        row_scores + tile, tile < columns
-    )  # A mask by the window would narrow the load.
-    outside: tl.constexpr = _outside(scores.dtype.primitive_bitwidth)
-    return tl.where((tile >= start) & (tile < end), ranks(scores), outside)
+    """A rank that every winner reaches."""
+    DTYPE: tl.constexpr = row_scores.dtype.element_ty
+    best = tl.full([GROUPS], float("-inf"), tl.float32)
+    bound = tl.full([], 1 - nan_rank(DTYPE), tl.int32)  # That of -inf.
+    if end - start > GROUPS:
+        # Leaving out the ragged edges only loosens the bound, and lets the loads be wide.
+        for first in range(tl.cdiv(start, 8) * 8, end, GROUPS):
+            column = first + tl.arange(0, GROUPS)
+            tile = tl.load(row_scores + column, column < end // 8 * 8, other=float("-inf"))
+            best = tl.maximum(best, tile.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+        bound = _threshold(rank_of(best.to(DTYPE)), bound, k, k // 16)
+    return bound
 
 
 @triton.jit
-def _threshold(rank: tl.tensor, k: tl.tensor, slack: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """The k-th highest rank, or a lower one that at least k and at most `k + slack` reach."""
-    threshold = tl.full([], _outside(BITS), tl.int32)
-    bit = tl.full([], BITS - 1, tl.int32)
-    while bit >= 0:
-        trial = (threshold.to(tl.int64) + (tl.full([], 1, tl.int64) << bit)).to(tl.int32)
-        reaching = tl.sum((rank >= trial).to(tl.int32))
-        threshold = tl.where(reaching >= k, trial, threshold)
-        bit = tl.where((reaching >= k) & (reaching <= k + slack), -1, bit - 1)
-    return threshold
+def _gather(
+    row_scores: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    columns: tl.tensor,
+    bound: tl.tensor,
+    buffer: tl.tensor,
+    count: tl.tensor,
+    CAPACITY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Appends the columns that reach `bound`. Returns the new count, and where to go on from."""
+    WORDS: tl.constexpr = CAPACITY // 16  # One for each thread.
+    DTYPE: tl.constexpr = row_scores.dtype.element_ty
+    least = score_of(bound, DTYPE).to(tl.float32)
+    first = tl.where(bound > nan_rank(DTYPE), end + 31, start) // 32 * 32
+    while (first < end) & (count <= CAPACITY):
+        word_start = tl.multiple_of(first, 32) + 32 * tl.arange(0, WORDS)
+        word = _reaching(row_scores, word_start, columns, least)
+        word &= _low_bits(end - word_start) & ~_low_bits(start - word_start)
+        found = libdevice.popc(word)
+        place = count + tl.cumsum(found) - found
+        count += tl.sum(found)
+        for _ in range(tl.max(found)):
+            column = word_start + libdevice.popc(~word & (word - 1))
+            tl.store(buffer + place, column, (word != 0) & (place < CAPACITY))
+            word, place = word & (word - 1), place + 1
+        first += 32 * WORDS
+    if count > CAPACITY:
+        tl.debug_barrier()
+        count, end = tl.minimum(count, CAPACITY), tl.load(buffer + CAPACITY - 1) + 1
+    return count, end
+
+
+@triton.jit
+def _reaching(
+    row_scores: tl.tensor, word_start: tl.tensor, columns: tl.tensor, least: tl.tensor
+) -> tl.tensor:
+    """Bit `i` of a word tells whether the score at `word_start + i` is `least` or better."""
+    VECTOR: tl.constexpr = 128 // row_scores.dtype.element_ty.primitive_bitwidth
+    word = tl.zeros_like(word_start)
+    for part in tl.static_range(0, 32, VECTOR):
+        bit = part + tl.arange(0, VECTOR)[None, :]
+        column = word_start[:, None] + bit
+        scores = tl.load(row_scores + column, column < columns).to(tl.float32)
+        word |= tl.sum(tl.where((scores >= least) | (scores != scores), 1 << bit, 0), 1)
+    return word
 
 
 @triton.jit
 def _keep_best(
-    row_scores: tl.tensor, buffer: tl.tensor, count: tl.tensor, k: tl.tensor, CAPACITY: tl.constexpr
+    row_scores: tl.tensor,
+    buffer: tl.tensor,
+    count: tl.tensor,
+    k: tl.tensor,
+    bound: tl.tensor,
+    CAPACITY: tl.constexpr,
 ) -> tl.tensor:
     """Shrinks the buffer to its best k columns, still in order. Returns a rank that all k reach."""
-    BITS: tl.constexpr = row_scores.dtype.element_ty.primitive_bitwidth
     tl.debug_barrier()
     filled = tl.arange(0, CAPACITY) < count
-    column = tl.load(buffer + tl.arange(0, CAPACITY), filled, other=0)
-    rank = tl.where(filled, ranks(tl.load(row_scores + column, filled)), _outside(BITS))
-    threshold = _threshold(rank, k, 0, BITS)
+    column = tl.where(filled, tl.load(buffer + tl.arange(0, CAPACITY)), 0)
+    rank = tl.where(filled, rank_of(tl.load(row_scores + column)), bound - 1)
+    threshold = _threshold(rank, bound, k, 0)
     above, tied = rank > threshold, rank == threshold
     places_for_ties = k - tl.sum(above.to(tl.int32))
     counts = tl.cumsum(above.to(tl.int32) + (tied.to(tl.int32) << 16))  # Two scans in one.
@@ -223,3 +204,23 @@ def _keep_best(
     tl.debug_barrier()
     tl.store(buffer + place, column, above | (tied & (ties <= places_for_ties)))
     return threshold
+
+
+@triton.jit
+def _threshold(rank: tl.tensor, low: tl.tensor, k: tl.tensor, slack: tl.tensor) -> tl.tensor:
+    """The k-th highest rank, which is `low` or more, or a lower one that `k + slack` at most reach.
+
+    Each step settles one more bit of it.
+    """
+    high = tl.max(rank)
+    while low < high:
+        middle = (low | high) - ((low ^ high) >> 1)  # The mean, rounded up, without overflow.
+        reaching = tl.sum((rank >= middle).to(tl.int32))
+        low = tl.where(reaching >= k, middle, low)
+        high = tl.where(reaching > k + slack, high, middle - 1)
+    return low
+
+
+@triton.jit
+def _low_bits(count: tl.tensor) -> tl.tensor:
+    return tl.where(count >= 32, -1, (1 << tl.minimum(tl.maximum(count, 0), 31)) - 1)

@@ -1,12 +1,14 @@
 """Runs the Triton implementations on the CPU, by calling back into Triton's interpreter."""
 
 import threading
+import types
 
 import jax
 import jax_triton
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from jax_dsa import kernels
@@ -22,19 +24,25 @@ def install():
     jax_triton.triton_call = _interpreted_call
     kernels.require_triton = lambda platform: None
     _convert_floats_exactly(interpreter.InterpreterBuilder)
+    libdevice.popc = _count_bits
+    interpreter.InterpreterBuilder.create_inline_asm = _permute_bytes
     _mend_loop_bounds()
     _speed_up_sorting(interpreter.ReduceOps)
 
 
-def _interpreted_call(*, kernel, grid, out_type, **arguments):
+def _interpreted_call(*, kernel, grid, out_type, input_output_aliases, **arguments):
     arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
     outputs = [name for name in kernel.arg_names if name not in arguments]
+    operands = [name for name in kernel.arg_names if arguments.get(name) is not None]
+    for operand, output in input_output_aliases.items():
+        outputs.insert(output, operands[operand])
 
     def run(arrays):
         buffers = {name: np.array(x, order="C") for name, x in arrays.items()}
         for name, like in zip(outputs, out_type, strict=True):
-            buffers[name] = np.empty(like.shape, like.dtype)
-            buffers[name].reshape(-1).view(np.uint8)[:] = _POISON
+            if name not in buffers:
+                buffers[name] = np.empty(like.shape, like.dtype)
+                buffers[name].reshape(-1).view(np.uint8)[:] = _POISON
         pointers = {name: _pointer(x) for name, x in buffers.items()}
         with _one_at_a_time, np.errstate(all="ignore"):
             kernel[(min(grid, _PROGRAMS),)](**arguments | pointers)
@@ -70,6 +78,24 @@ def _convert_floats_exactly(builder):
     builder.get_bf16 = lambda self, value: converted(self.get_fp32(value), tl.bfloat16)
 
 
+def _count_bits(x):
+    counts = np.bitwise_count(x.handle.data.view(np.uint32)).astype(np.int32)
+    return tl.tensor(interpreter.TensorHandle(counts, tl.int32), x.type)
+
+
+def _permute_bytes(self, asm, constraints, operands, *_):
+    """The one instruction that the kernels write by hand."""
+    assert asm.startswith("prmt.b32 "), asm
+    low, high, selectors = (x.data.astype(np.uint64) for x in operands)
+    result = np.zeros_like(low)
+    for place in range(4):
+        selector = selectors >> 4 * place
+        byte = (high << 32 | low) >> 8 * (selector & 7) & 255
+        result |= np.where(selector & 8, (byte >> 7) * 255, byte) << 8 * place
+    handle = interpreter.TensorHandle(result.astype(np.uint32), tl.uint32)
+    return types.SimpleNamespace(get_result=lambda _: handle)
+
+
 def _mend_loop_bounds():
     """Triton 3.6 turns them into integers in a way that NumPy no longer allows."""
     patch = interpreter._patch_lang_tensor
@@ -82,7 +108,7 @@ def _mend_loop_bounds():
 
 
 def _speed_up_sorting(reduction):
-    """`tl.sort` is made of XOR reductions, which the interpreter does one element at a time."""
+    """The sort is made of XOR reductions, which the interpreter does one element at a time."""
     apply = reduction.apply_impl
 
     def vectorized(self, operands):
