@@ -61,10 +61,22 @@ class Library:
 
 
 _TOP_K = {"jax_dsa_top_k_v1": "JaxDsaTopKV1"}
+_INDEXER = {
+    "jax_dsa_indexer_scores_v1": "JaxDsaIndexerScoresV1",
+    "jax_dsa_indexer_top_k_v1": "JaxDsaIndexerTopKV1",
+}
 
 LIBRARIES = (
     Library("top_k", "cpu", "top_k_cpu.cc", _TOP_K),
     Library("top_k", "cuda", "top_k.cu", _TOP_K, ARCHITECTURES),
+    Library("indexer", "cuda", "indexer.cu", _INDEXER, ("90a",)),
+    Library(
+        "sparse_mla",
+        "cuda",
+        "sparse_mla.cu",
+        {"jax_dsa_sparse_mla_v1": "JaxDsaSparseMlaV1"},
+        ("90a",),
+    ),
 )
 
 

@@ -1,0 +1,87 @@
+// What the warpgroups of the sparse MLA kernel agree on: the problem, and shared memory.
+
+#pragma once
+
+#include "hopper.cuh"
+
+namespace jax_dsa::mla {
+
+using namespace hopper;
+
+constexpr int kTile = kPanelSide;  // Heads in a task, and keys in a step.
+constexpr int kValueDim = 512;
+constexpr int kValuePanels = kValueDim / kPanelSide;
+constexpr int kHalfPanels = kValuePanels / 2;
+constexpr int kStepsPerPanel = kPanelSide / 16;
+constexpr float kLog2E = 1.4426950408889634f;
+
+// A row is a list of indices. `splits` consecutive rows belong to one query.
+struct Problem {
+  const char* q;           // [rows / splits, heads, channels]
+  const char* kv;          // [rows / rows_per_entry, keys, channels]
+  const int32_t* indices;  // [rows, tiles * kTile]
+  const int32_t* lengths;  // [rows] or null: no slot from here on names a key.
+  const float* sinks;      // [rows, heads] or null
+  char* out;               // [rows, heads, kValueDim]
+  float* lse;              // [rows, heads]
+  uint32_t tasks, head_tiles, heads, keys, tiles, splits, rows_per_entry;
+  float scale_log2;
+
+  __device__ uint32_t row(uint32_t task) const { return task / head_tiles; }
+  __device__ uint32_t first_head(uint32_t task) const { return task % head_tiles * kTile; }
+
+  __device__ const int32_t* indices_of(uint32_t task) const {
+    return indices + size_t{row(task)} * tiles * kTile;
+  }
+
+  __device__ int tiles_of(uint32_t task) const {
+    if (!lengths) return tiles;
+    return min(max((__ldg(lengths + row(task)) - 1) / kTile + 1, 1), int(tiles));
+  }
+};
+
+// Shared memory holds a ring of stages, then the channels of the queries that registers have no
+// room for, then each stage's factors and barriers.
+constexpr int kStages = 3;
+constexpr int kStageBytes = (kValuePanels + 1) * kPanelBytes;
+constexpr int kFactorBytes = kTile * sizeof(float);
+constexpr int kNoteBytes = kFactorBytes + 4 * sizeof(uint64_t);
+constexpr int kQueryTailOffset = kStages * kStageBytes;
+constexpr int kQueryStripOffset = kQueryTailOffset + kPanelBytes;
+constexpr int kNotesOffset = kQueryStripOffset + kStripBytes;
+constexpr int kSharedBytes = kNotesOffset + kStages * kNoteBytes;
+
+__device__ inline uint32_t shared_base() {
+  extern __shared__ __align__(1024) char shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+// A place in the ring.
+struct Stage {
+  uint32_t index = 0, phase = 0;
+
+  __device__ void advance() {
+    if (++index == kStages) index = 0, phase ^= 1;
+  }
+
+  __device__ uint32_t panel(int i) const {
+    return shared_base() + index * kStageBytes + i * kPanelBytes;
+  }
+
+  // Holds the keys' channels past kValueDim until they are scored, and then the softmax weights.
+  __device__ uint32_t tail() const { return panel(kValuePanels); }
+
+  // For this thread's two heads: what to multiply the sums by, before adding this tile.
+  __device__ uint32_t decay() const { return notes() + threadIdx.x % kWarpgroup / 4 * 8; }
+
+  // Barriers: a half of the channels has arrived; the scorer hands that half to its summer.
+  __device__ uint32_t loaded(int half) const { return notes() + kFactorBytes + half * 8; }
+  __device__ uint32_t scored(int half) const { return loaded(half) + 16; }
+
+  __device__ uint32_t notes() const { return shared_base() + kNotesOffset + index * kNoteBytes; }
+};
+
+// Names of barriers. The last two count up, by half and by stage.
+constexpr int kScorerBarrier = 1, kSummerBarrier = 2, kTailBarrier = 4;
+
+}  // namespace jax_dsa::mla

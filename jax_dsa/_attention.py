@@ -1,0 +1,245 @@
+"""Attention over the keys that each query chose."""
+
+import functools
+import importlib
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_dsa import _checks
+from jax_dsa._dims import Dim, Shape, is_symbolic_dim
+from jax_dsa._errors import Unsupported
+from jax_dsa._quantize import Quantized
+from jax_dsa._row_op import (
+    Implementation,
+    RowOp,
+    Signature,
+    define_derivatives,
+    native,
+    triton,
+    xla,
+)
+from jax_dsa._xla import attention as reference
+from jax_dsa._xla import gathered
+
+type OutAndLse = tuple[jax.Array, jax.Array]
+
+
+def on_gathered_products(run: Callable[..., Any]) -> list[Implementation]:
+    """The implementations of `run(products, ...)`: on the kernels, and on the reference."""
+
+    def load(platform: str) -> Any:
+        triton("gathered.dots").load(platform)
+        return functools.partial(run, importlib.import_module("jax_dsa.kernels.gathered"))
+
+    return [Implementation("triton", load), xla(functools.partial(run, gathered))]
+
+
+def _fits_native(*, q: jax.Array, values: jax.Array | None, value_dim: int, **_: Any) -> bool:
+    """Keeps other shapes from building the library, or from warning that they cannot."""
+    try:
+        importlib.import_module("jax_dsa.ffi.attention").check_supported(q, values, value_dim)
+    except Unsupported:
+        return False
+    return True
+
+
+_ATTENTION = RowOp(
+    "sparse_attention",
+    Signature(
+        {"q": "t g h d", "keys": "n g d", "values": "n g v", "indices": "t k", "sinks": "t g h"},
+        {"out": "t g h value_dim", "lse": "t g h"},
+        lambda q, **_: {"out": q.dtype, "lse": jnp.float32},
+        split=("t", "g", "h"),
+    ),
+    [
+        native("attention.attention", library="sparse_mla", by_default=_fits_native),
+        triton("attention.attention"),
+        xla(reference.attention),
+    ],
+)
+define_derivatives(
+    _ATTENTION,
+    operands=("q", "keys", "values", "sinks"),
+    results=("out", "lse"),
+    saved=("out", "lse"),
+    backward=on_gathered_products(reference.attention_backward),
+)
+
+
+def sparse_mla(
+    q: ArrayLike,
+    kv: ArrayLike,
+    indices: ArrayLike,
+    *,
+    value_dim: int,
+    scale: float | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    memory_budget: int | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """Latent attention over chosen keys: all heads share one vector for each key.
+
+    Args:
+        q: `[..., T, H, D]`: float32, bfloat16 or float16. The kernels take the last two.
+        kv: `[..., N, D]`, of the same dtype. Its batch axes broadcast with no copy.
+        indices: Integers `[..., T, k]`. One that is negative or at least `N` means no key, anywhere
+            in a row. A repeated one counts each time.
+        value_dim: The values are this many first channels of `kv`.
+        scale: A static number that multiplies the logits. The default is `D ** -0.5`.
+        sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
+        return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
+        deterministic: Whether the gradients of keys and values are summed in a fixed order, which
+            is slower. Everything else is always bit-reproducible.
+        memory_budget: The bytes of temporary memory to stay within.
+        implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
+
+    Returns:
+        `out[..., T, H, value_dim]`, or that and float32 `lse[..., T, H]`. A query with no key gives
+        0 and `-inf`.
+    """
+    q = floats("q", q, "T, H, D")
+    kv = like_q("kv", kv, "N, D", q)
+    if _checks.count("value_dim", value_dim, least=1) > q.shape[-1]:
+        raise ValueError(f"value_dim must be at most kv's {q.shape[-1]} channels, got {value_dim}")
+    return _attend(
+        {"q": q, "keys": kv[..., None, :], "indices": indices, "sinks": sinks},
+        {"kv": kv.shape[:-2]},
+        value_dim=int(value_dim),
+        scale=scale,
+        return_lse=return_lse,
+        deterministic=deterministic,
+        memory_budget=memory_budget,
+        implementation=implementation,
+    )
+
+
+def sparse_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    indices: ArrayLike,
+    *,
+    scale: float | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    memory_budget: int | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """Grouped-query attention over chosen keys. All heads of a query read the same `indices`.
+
+    The other arguments and the results are those of `sparse_mla`.
+
+    Args:
+        q: `[..., T, H, D]`.
+        k: `[..., N, G, D]`, where `G` divides `H`. Consecutive heads share a group.
+        v: `[..., N, G, V]`.
+        implementation: `"triton"`, `"xla"`, or None for the fastest.
+    """
+    q = floats("q", q, "T, H, D")
+    k, v = like_q("k", k, "N, G, D", q), like_q("v", v, "N, G, V", q)
+    if v.shape[-3:-1] != k.shape[-3:-1]:
+        raise ValueError(f"v must have k's keys and groups {k.shape[-3:-1]}, got shape {v.shape}")
+    return _attend(
+        {"q": q, "keys": k, "values": v, "indices": indices, "sinks": sinks},
+        {"k": k.shape[:-3], "v": v.shape[:-3]},
+        value_dim=v.shape[-1],
+        scale=scale,
+        return_lse=return_lse,
+        deterministic=deterministic,
+        memory_budget=memory_budget,
+        implementation=_checks.one_of("implementation", implementation, (None, "triton", "xla")),
+    )
+
+
+def _attend(
+    operands: dict[str, Any],
+    key_batches: dict[str, Shape],
+    *,
+    scale: Any,
+    return_lse: Any,
+    deterministic: Any,
+    memory_budget: Any,
+    **settings: Any,
+) -> jax.Array | OutAndLse:
+    q, sinks, groups = operands["q"], operands["sinks"], operands["keys"].shape[-2]
+    queries, heads, channels = q.shape[-3:]
+    indices = checked_indices(operands["indices"], queries)
+    _checks.batch_shape(q=q.shape[:-3], **key_batches, indices=indices.shape[:-2])
+    if sinks is not None:
+        sinks = _checks.array("sinks", sinks, _checks.FLOATS)
+        if sinks.shape != (heads,):
+            raise ValueError(f"sinks must have shape ({heads},), one a head, got {sinks.shape}")
+        sinks = in_groups(sinks.astype(jnp.float32)[None, :, None], groups)[..., 0]
+    results = _ATTENTION(
+        operands | {"q": in_groups(q, groups), "indices": indices, "sinks": sinks},
+        scale=checked_scale(scale, channels),
+        deterministic=_checks.flag("deterministic", deterministic),
+        memory_budget=_checks.memory_budget(memory_budget),
+        **settings,
+    )
+    out = jax.lax.collapse(results["out"], -3, -1)
+    if _checks.flag("return_lse", return_lse):
+        return out, jax.lax.collapse(results["lse"], -2)
+    return out
+
+
+def floats(name: str, x: Any, axes: str) -> jax.Array:
+    if isinstance(x, Quantized):
+        raise TypeError(f"{name} must be a float array, got Quantized: pass {name}.dequantize()")
+    return _checks.array(name, x, _checks.FLOATS, axes)
+
+
+def like_q(name: str, x: Any, axes: str, q: jax.Array) -> jax.Array:
+    """Checks that keys or values have the dtype of `q`, and fit its heads `H` and channels `D`."""
+    x = floats(name, x, axes)
+    heads, channels = q.shape[-2:]
+    if x.dtype != q.dtype:
+        raise TypeError(f"{name} must be {q.dtype}, as q is, got {x.dtype}")
+    if axes.endswith("D") and x.shape[-1] != channels:
+        raise ValueError(f"{name} must have q's {channels} channels, got shape {x.shape}")
+    if "G" in axes and (x.shape[-2] == 0 or heads % x.shape[-2] != 0):
+        raise ValueError(f"{name} must have groups that divide q's {heads} heads, got {x.shape}")
+    if (
+        not is_symbolic_dim(x.shape[-axes.count(",") - 1])
+        and x.shape[-axes.count(",") - 1] >= 2**31
+    ):
+        raise ValueError(f"{name} must have fewer than 2**31 keys, got shape {x.shape}")
+    return x
+
+
+def checked_indices(indices: Any, queries: Dim) -> jax.Array:
+    indices = _checks.integers("indices", indices, "T, k")
+    if indices.shape[-2] != queries:
+        raise ValueError(f"indices must have a row for q's {queries} queries, got {indices.shape}")
+    return indices
+
+
+def checked_scale(scale: Any, channels: Dim) -> float:
+    if scale is None:
+        return max(channels, 1) ** -0.5
+    is_scalar = isinstance(scale, np.ndarray | jax.Array) and scale.ndim == 0
+    if isinstance(scale, bool | jax.core.Tracer) or not (
+        is_scalar or isinstance(scale, numbers.Real)
+    ):
+        raise TypeError(
+            f"scale must be a static number (multiply q by a traced one), got {scale!r}"
+        )
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    return float(scale)
+
+
+def in_groups(x: jax.Array, groups: Dim) -> jax.Array:
+    """Turns `[..., H, D]` into `[..., G, H / G, D]`."""
+    *rows, heads, channels = x.shape
+    return x.reshape(*rows, groups, heads // groups, channels)

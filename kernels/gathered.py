@@ -1,0 +1,134 @@
+"""Matrix products with the keys that each row's slots name, as in `_xla/gathered.py`.
+
+A program computes one tile of one row's product. Tiles in a row's trailing padding are skipped, and
+their results left unwritten.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_dsa._dims import ceil_div, is_symbolic_dim
+from jax_dsa._errors import Unsupported
+from jax_dsa._slots import Slots
+from jax_dsa.kernels import gathered_tiles
+from jax_dsa.kernels.launch import launch
+from jax_dsa.kernels.tiles import check_vectors, has_large_shared_memory, tile_size
+
+SLOT_MULTIPLE = 128
+TUNE = {}
+
+
+def slot_bytes(table: jax.Array) -> int:
+    del table
+    return 0
+
+
+def weight_dtype(table: jax.Array) -> Any:
+    return table.dtype
+
+
+def dots(vectors: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
+    shape = (*vectors.shape[:3], slots.keys.shape[1])
+    return _launch(
+        gathered_tiles.dots,
+        slots,
+        vectors,
+        inputs={"vectors": vectors, "table": table},
+        outputs={"out": jax.ShapeDtypeStruct(shape, jnp.float32)},
+    )["out"]
+
+
+def softmax_gradients(
+    *, q: jax.Array, d_out: jax.Array, slots: Slots, scale: float, **inputs: Any
+) -> tuple[jax.Array, jax.Array]:
+    like = jax.ShapeDtypeStruct((*q.shape[:3], slots.keys.shape[1]), q.dtype)
+    results = _launch(
+        gathered_tiles.softmax_gradients,
+        slots,
+        q,
+        inputs={"q": q, "d_out": d_out, **inputs},
+        outputs={"weights": like, "d_dots": like},
+        SCALE=scale,
+        VALUE_DIM=d_out.shape[-1],
+    )
+    return results["weights"], results["d_dots"]
+
+
+def weighted_sum(weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
+    like = jax.ShapeDtypeStruct((*weights.shape[:3], table.shape[-1]), table.dtype)
+    return _launch(
+        gathered_tiles.weighted_sum,
+        slots,
+        like,
+        inputs={"weights": weights, "table": table},
+        outputs={"out": like},
+        SLOT_TILE=64,
+        CHANNEL_TILE=tile_size(table.shape[-1], 128),
+    )["out"]
+
+
+def scatter(total: jax.Array, slots: Slots, terms: Sequence[tuple[Any, Any]]) -> jax.Array:
+    (weights, vectors), (more_weights, more_vectors) = [*terms, (None, None)][:2]
+    return _launch(
+        gathered_tiles.scatter,
+        Slots(slots.keys, jnp.where(slots.is_new, slots.lengths, 0), slots.is_new),
+        vectors,
+        inputs={
+            "weights": weights,
+            "vectors": vectors,
+            "more_weights": more_weights,
+            "more_vectors": more_vectors,
+        },
+        outputs={},
+        updates={"total": total},
+        MORE_CHANNELS=0 if more_vectors is None else more_vectors.shape[-1],
+    )["total"]
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    slots: Slots,
+    vectors: Any,
+    *,
+    inputs: dict[str, Any],
+    **settings: Any,
+) -> dict[str, jax.Array]:
+    """Runs a task for each tile of heads, and each tile of the slots or channels of the result."""
+    check_vectors(vectors)
+    rows, groups, heads, channels = vectors.shape
+    slot_count, has_room = slots.keys.shape[1], has_large_shared_memory()
+    if is_symbolic_dim(slot_count):
+        raise Unsupported(f"indices must have a static number of slots, got {slot_count}")
+    head_tile = tile_size(heads, 128 if has_room else 64)
+    settings = (
+        {
+            "HEAD_TILE": head_tile,
+            "SLOT_TILE": SLOT_MULTIPLE,
+            "CHANNEL_TILE": tile_size(channels, 64),
+            "num_warps": 8 if head_tile >= 64 else 4,
+            "num_stages": 4 if has_room else 2,
+        }
+        | settings
+        | TUNE.get(kernel.__name__, {})
+    )
+    if kernel is gathered_tiles.weighted_sum:
+        tiles = ceil_div(channels, settings["CHANNEL_TILE"])
+    else:
+        tiles = slot_count // settings["SLOT_TILE"]
+    tasks = rows * groups * ceil_div(heads, settings["HEAD_TILE"]) * tiles
+    return launch(
+        kernel,
+        tasks=tasks,
+        inputs={"slots": slots.keys, "lengths": slots.lengths, **inputs},
+        sizes={"tasks": tasks},
+        SLOTS=slot_count,
+        GROUPS=groups,
+        HEADS=heads,
+        CHANNELS=channels,
+        **settings,
+    )
