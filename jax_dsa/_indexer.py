@@ -1,87 +1,100 @@
 """The lightning indexer: scores every visible key for every query, and keeps the best."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jax_dsa import _checks, _quantize, _top_k, _windows
-from jax_dsa._chunks import Span, map_chunks
+from jax_dsa import _candidates, _checks, _pages, _quantize, _top_k, _windows
+from jax_dsa._candidates import Candidates
 from jax_dsa._dims import Shape
+from jax_dsa._fused import FUSED
+from jax_dsa._pages import PagedKeys
 from jax_dsa._quantize import Quantized
-from jax_dsa._row_op import Implementation, RowOp, Signature, define_derivatives, triton, xla
+from jax_dsa._row_op import Implementation, RowOp, Signature, define_derivatives, native, triton, xla
+from jax_dsa._score_and_select import best_blocks, best_keys, joined
 from jax_dsa._xla import indexer as reference
+from jax_dsa.ffi.indexer import is_decode
 
-_OPERANDS = {"q": "t h d", "keys": "n d", "weights": "t h", "starts": "t", "ends": "t"}
+_OPERANDS = {
+    "q": "t h d",
+    "keys": "n d",
+    "pool": "pages page_size d",
+    "page_table": "max_pages",
+    "weights": "t h",
+    "starts": "t",
+    "ends": "t",
+    "candidates": "t c",
+}
+_SCORERS_AND_SELECTORS = (
+    (native("indexer.chunk_scorer"), _top_k.NATIVE),
+    (triton("indexer.chunk_scorer"), _top_k.NATIVE),
+    (triton("indexer.chunk_scorer"), _top_k.TRITON),
+    (xla(reference.chunk_scorer), _top_k.XLA),
+)
+
+
+def _signature(dtypes: dict[str, Any], axes: str, **more_operands: str) -> Signature:
+    results = dict.fromkeys(dtypes, axes)
+    return Signature(_OPERANDS | more_operands, results, lambda **_: dtypes, unbatched=("pool",))
+
+
+def _on_keys(*implementations: Implementation) -> list[Implementation]:
+    """A pool and its table batch differently, so they travel apart. This joins them as `keys`."""
+
+    def adapted(implementation: Implementation) -> Implementation:
+        def load(platform: str) -> Callable[..., Any]:
+            inner = implementation.load(platform)
+
+            def run(*, keys: Any, pool: Any, page_table: Any, n: Any, d: Any, **rest: Any) -> Any:
+                del n, d  # They give the shapes of results, which no array of paged FP4 has.
+                return inner(keys=keys if pool is None else PagedKeys(pool, page_table), **rest)
+
+            return run
+
+        return replace(implementation, load=load)
+
+    return list(map(adapted, implementations))
+
 
 _SCORES = RowOp(
     "indexer_scores",
-    Signature(_OPERANDS, {"scores": "t n"}, lambda **_: {"scores": jnp.float32}),
-    [triton("indexer.indexer_scores"), xla(reference.indexer_scores)],
+    _signature({"scores": jnp.float32}, "t n"),
+    _on_keys(
+        native("indexer.indexer_scores", by_default=lambda q, **_: not is_decode(q)),
+        triton("indexer.indexer_scores"),
+        xla(reference.indexer_scores),
+    ),
 )
 define_derivatives(
     _SCORES,
     operands=("q", "keys", "weights"),
     results=("scores",),
-    backward=[xla(reference.indexer_scores_backward)],
+    backward=_on_keys(xla(reference.indexer_scores_backward)),
 )
-
-
-def _scoring_then(selector: Implementation) -> Implementation:
-    """Scores a chunk of queries and selects from it, chunk after chunk."""
-
-    def load(platform: str) -> Any:
-        select = selector.load(platform)
-        on_kernels = selector.name != "xla" and (platform, selector.name) != ("cpu", "native")
-        score = triton("indexer.chunk_scores").load(platform) if on_kernels else None
-
-        def run(
-            *, keys: Any, k: int, order: str, memory_budget: int, wanted: Any, **rows: Any
-        ) -> Any:
-            def select_chunk(chunk: dict[str, Any], entries: Span) -> dict[str, jax.Array]:
-                offsets = chunk.pop("offsets")
-                results = select(
-                    scores=(score or reference.chunk_scores)(keys, entries, **chunk),
-                    starts=chunk["starts"],
-                    ends=chunk["ends"],
-                    offsets=offsets,
-                    k=k,
-                    order=order,
-                    index_dtype=np.dtype(np.int32),
-                    wanted=wanted,
-                )
-                return {name: results[name] for name in wanted}
-
-            heads, channels = rows["q"].shape[2:]
-            kernel_bytes = 4 * (keys.shape[1] + heads * channels + 6 * max(k, 512))
-            row_bytes = kernel_bytes if on_kernels else reference.row_bytes(rows["q"], keys)
-            return map_chunks(select_chunk, rows, row_bytes, memory_budget)
-
-        return run
-
-    return Implementation(selector.name, load)
-
-
 _TOP_K = RowOp(
     "indexer_top_k",
-    Signature(
-        {**_OPERANDS, "offsets": "t"},
-        {"scores": "t k", "indices": "t k"},
-        lambda **_: {"scores": jnp.float32, "indices": jnp.int32},
-    ),
-    [_scoring_then(selector) for selector in (_top_k.NATIVE, _top_k.TRITON, _top_k.XLA)],
+    _signature({"scores": jnp.float32, "indices": jnp.int32}, "t k", offsets="t"),
+    _on_keys(FUSED, *(joined(best_keys, *stages) for stages in _SCORERS_AND_SELECTORS)),
+)
+_CANDIDATES = RowOp(
+    "indexer_candidates",
+    _signature({"blocks": jnp.int32}, "t k"),
+    _on_keys(*(joined(best_blocks, *stages) for stages in _SCORERS_AND_SELECTORS)),
 )
 
 
 def indexer_scores(
     q: ArrayLike | Quantized,
-    keys: ArrayLike | Quantized,
+    keys: ArrayLike | Quantized | PagedKeys,
     weights: ArrayLike,
     *,
     starts: ArrayLike | None = None,
     ends: ArrayLike | None = None,
+    candidates: Candidates | None = None,
     memory_budget: int | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -91,29 +104,33 @@ def indexer_scores(
 
     Args:
         q: `[..., T, H, D]`: `Quantized`, or float32, bfloat16 or float16.
-        keys: `[..., N, D]`, likewise. Their batch axes broadcast against those of `q` with no copy.
+        keys: `[..., N, D]`, likewise, or `PagedKeys`. Their batch axes broadcast against those of
+            `q` with no copy.
         weights: Floats `[..., T, H]`, of either sign.
         starts: The first key that each query sees: a scalar, or integers `[..., T]`.
         ends: One past the last key that each query sees, likewise. See `causal_ends`.
+            `PagedKeys` need it.
+        candidates: The only keys that each query sees. See `indexer_candidates`.
         memory_budget: The bytes of temporary memory to stay within.
-        implementation: `"triton"`, `"xla"`, or None for the fastest.
+        implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
 
     Returns:
-        float32 `[..., T, N]`, with `-inf` outside the windows.
+        float32 `[..., T, N]`, with `-inf` outside the windows, and for absent keys: those on no
+        page and those that are not candidates.
     """
-    operands, _ = _checked(q, keys, weights, starts, ends)
-    budget = _checks.memory_budget(memory_budget)
-    return _SCORES(operands, memory_budget=budget, implementation=implementation)["scores"]
+    operands, _, options = _checked(q, keys, weights, starts, ends, candidates, memory_budget)
+    return _SCORES(operands, implementation=implementation, **options)["scores"]
 
 
 def indexer_top_k(
     q: ArrayLike | Quantized,
-    keys: ArrayLike | Quantized,
+    keys: ArrayLike | Quantized | PagedKeys,
     weights: ArrayLike,
     k: int,
     *,
     starts: ArrayLike | None = None,
     ends: ArrayLike | None = None,
+    candidates: Candidates | None = None,
     order: _top_k.Order = "index",
     offsets: ArrayLike | None = None,
     check: bool = False,
@@ -123,13 +140,13 @@ def indexer_top_k(
     """Chooses the `k` best keys for each query: `top_k` of `indexer_scores`, in bounded memory.
 
     The arguments are those of `indexer_scores` and `top_k`. The default order is by index, in which
-    attention reads the keys fastest.
+    attention reads the keys fastest. An absent key is never returned.
 
     Returns:
         `(scores, indices)`, float32 and int32 `[..., T, k]`. Unused slots come last, and hold
         `-inf` and -1. The scores carry no gradient.
     """
-    operands, rows = _checked(q, keys, weights, starts, ends)
+    operands, rows, options = _checked(q, keys, weights, starts, ends, candidates, memory_budget)
     operands = jax.lax.stop_gradient(operands)
     operands["offsets"] = _windows.per_row("offsets", offsets, rows)
     k, check = _checks.count("k", k), _checks.flag("check", check)
@@ -137,8 +154,8 @@ def indexer_top_k(
         operands,
         k=max(k, 1) if check else k,  # A NaN ranks first, so one slot is enough to show it.
         order=_checks.one_of("order", order, _top_k.ORDERS),
-        memory_budget=_checks.memory_budget(memory_budget),
         implementation=implementation,
+        **options,
     )
     scores, indices = results["scores"], results["indices"]
     if check:
@@ -146,17 +163,67 @@ def indexer_top_k(
     return (scores, indices) if k else (scores[..., :0], indices[..., :0])
 
 
+def indexer_candidates(
+    q: ArrayLike | Quantized,
+    keys: ArrayLike | Quantized | PagedKeys,
+    weights: ArrayLike,
+    k: int,
+    *,
+    block_size: int = 8,
+    starts: ArrayLike | None = None,
+    ends: ArrayLike | None = None,
+    memory_budget: int | None = None,
+    implementation: str | None = None,
+) -> Candidates:
+    """Chooses the `k` best blocks of `block_size` keys for each query, as DeepSeek-V4.1 does.
+
+    A block scores as its best key in the window, and the one that holds the window's last position
+    scores `+inf`. Blocks rank by the rules of `top_k`, and one that scores `-inf` is left out. The
+    other arguments are those of `indexer_top_k`.
+
+    Returns:
+        The `candidates` of later calls. Their `blocks` are int32 `[..., T, k]`, ascending, with -1
+        in unused slots.
+    """
+    operands, _, options = _checked(q, keys, weights, starts, ends, None, memory_budget)
+    block_size = _checks.count("block_size", block_size, least=1)
+    results = _CANDIDATES(
+        jax.lax.stop_gradient(operands),
+        k=_checks.count("k", k),
+        block_size=block_size,
+        implementation=implementation,
+        **options,
+    )
+    return Candidates(results["blocks"], block_size)
+
+
 def _checked(
-    q: Any, keys: Any, weights: Any, starts: Any, ends: Any
-) -> tuple[dict[str, Any], Shape]:
-    """The operands of scoring, and the shape of the row axes."""
-    q, keys = _quantize.checked("q", q, "T, H, D"), _quantize.checked("keys", keys, "N, D")
+    q: Any, keys: Any, weights: Any, starts: Any, ends: Any, candidates: Any, memory_budget: Any
+) -> tuple[dict[str, Any], Shape, dict[str, Any]]:
+    """The operands of scoring, the shape of the row axes, and the options."""
+    q = _quantize.checked("q", q, "T, H, D")
+    if isinstance(keys, PagedKeys):
+        if ends is None:
+            raise ValueError("ends must give the lengths of PagedKeys, got None")
+        keys = _pages.checked("keys", keys)
+        operands = {"pool": keys.pool, "page_table": keys.page_table}
+    else:
+        keys = _quantize.checked("keys", keys, "N, D")
+        operands = {"keys": keys}
+    *batch, positions, channels = keys.shape
     weights = _checks.array("weights", weights, _checks.FLOATS, "T, H")
-    if keys.shape[-1] != q.shape[-1]:
+    if channels != q.shape[-1]:
         raise ValueError(f"keys must have q's {q.shape[-1]} channels, got shape {keys.shape}")
     if weights.shape != q.shape[:-1]:
         raise ValueError(f"weights must have shape {q.shape[:-1]} to match q, got {weights.shape}")
-    _top_k.check_width("keys", keys.shape[-2])
-    rows = (*_checks.batch_shape(q=q.shape[:-3], keys=keys.shape[:-2]), q.shape[-3])
-    starts, ends = _windows.per_row("starts", starts, rows), _windows.per_row("ends", ends, rows)
-    return {"q": q, "keys": keys, "weights": weights, "starts": starts, "ends": ends}, rows
+    _top_k.check_width("keys", positions)
+    rows = (*_checks.batch_shape(q=q.shape[:-3], keys=tuple(batch)), q.shape[-3])
+    operands |= {
+        "q": q,
+        "weights": weights,
+        "starts": _windows.per_row("starts", starts, rows),
+        "ends": _windows.per_row("ends", ends, rows),
+        "candidates": _candidates.checked(candidates, rows, positions),
+    }
+    budget = _checks.memory_budget(memory_budget)
+    return operands, rows, {"n": positions, "d": channels, "memory_budget": budget}

@@ -108,7 +108,7 @@ def physical_slots(
         )
     table = lax.expand_dims(table, range(table.ndim - 1, indices.ndim - 1))
     rows = _checks.batch_shape(indices=indices.shape[:-1], page_table=table.shape[:-1])
-    page = pages_of(indices, table, page_size) if table.shape[-1] != 0 else jnp.int32(-1)
+    page = pages_of(indices, table, page_size)
     offset = indices % page_size
     is_slot = (page >= 0) & (page <= (_INT32_MAX - offset) // page_size)
     slots = jnp.where(is_slot, page * page_size + offset, -1)
@@ -162,8 +162,15 @@ def checked(name: str, keys: PagedKeys) -> PagedKeys:
     return PagedKeys(_checked_pool(f"{name}.pool", keys.pool), table)
 
 
+def stored(keys: Any) -> Any:
+    """The vectors behind keys that may be paged."""
+    return keys.pool if isinstance(keys, PagedKeys) else keys
+
+
 def pages_of(positions: jax.Array, table: jax.Array, page_size: Dim) -> jax.Array:
     """The entry of `table[..., max_pages]` for each of `positions[..., n]`, or -1 for none."""
+    if table.shape[-1] == 0 or page_size == 0:
+        return jnp.full_like(positions, -1)
     entry = positions // page_size
     is_entry = (entry >= 0) & (entry < table.shape[-1])
     page = jnp.take_along_axis(table, jnp.where(is_entry, entry, 0), -1, mode="promise_in_bounds")

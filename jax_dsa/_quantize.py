@@ -129,9 +129,11 @@ def as_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
-def product_dtype(*operands: jax.Array) -> DTypeLike:
-    """The narrowest type, FP8 aside, that holds every operand exactly."""
-    wide = {x.dtype for x in operands if x.dtype != jnp.float8_e4m3fn}
+def product_dtype(*operands: jax.Array | Quantized) -> DTypeLike:
+    """The narrowest type, FP8 aside, that holds every operand's values exactly."""
+    values = [x.values if isinstance(x, Quantized) else x for x in operands]
+    wide = {jnp.dtype(jnp.bfloat16) if x.dtype == jnp.uint8 else x.dtype for x in values}
+    wide.discard(jnp.dtype(jnp.float8_e4m3fn))
     return jnp.float32 if len(wide) > 1 else next(iter(wide), jnp.bfloat16)
 
 

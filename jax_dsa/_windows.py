@@ -35,12 +35,16 @@ def per_row(name: str, x: Any, rows: Shape, dtype: DTypeLike = jnp.int32) -> jax
     x = _checks.integers(name, x, dtype=dtype)
     if x.ndim == 0:
         return x.reshape((1,) * len(rows))
-    if x.ndim != len(rows) or any(n not in (1, m) for n, m in zip(x.shape, rows, strict=True)):
+    if not fits_rows(x.shape, rows):
         raise ValueError(
             f"{name} must be a scalar or have one axis for each row axis, as in {rows} "
             f"(size 1 broadcasts), got {x.shape}"
         )
     return x
+
+
+def fits_rows(shape: Shape, rows: Shape) -> bool:
+    return len(shape) == len(rows) and all(n in (1, m) for n, m in zip(shape, rows, strict=True))
 
 
 def check_rows(has_nan: jax.Array, starts: jax.Array | None, ends: jax.Array | None) -> None:

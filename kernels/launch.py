@@ -1,5 +1,6 @@
 """Launches Triton kernels with static or symbolic sizes."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax_dsa._dims import Dim, is_symbolic_dim
 from jax_dsa._errors import Unsupported
 
 _HOPPER = 90
+_HOPPER_MULTIPROCESSORS = 132
 _SYMBOLIC_GRID = 4096
 _LARGEST_SIZE = 2**30  # Leaves room to step past the end in 32 bits.
 
@@ -23,30 +25,37 @@ def launch(
     tasks: Dim,
     inputs: Mapping[str, jax.Array | None],
     sizes: Mapping[str, Dim],
-    outputs: Mapping[str, jax.ShapeDtypeStruct | None],
+    outputs: Mapping[str, jax.ShapeDtypeStruct | jax.Array | None],
     **constants: Any,
 ) -> dict[str, jax.Array]:
     """Runs `kernel`, and returns the outputs that are not None.
 
     A grid cannot be symbolic, so each program loops over `range(tl.program_id(0), tasks,
     tl.num_programs(0))`, and reads its `sizes` with `read_size`. Arguments go by name; the
-    kernel declares its `tl.constexpr` parameters last.
+    kernel declares its `tl.constexpr` parameters last. An output that is given as an array starts
+    with that array's contents, in its memory.
     """
     for name, size in sizes.items():
         if not is_symbolic_dim(size) and size > _LARGEST_SIZE:
             raise Unsupported(f"its kernels take at most 2**30 {name}, got {size}")
     present = [name for name in kernel.arg_names if outputs.get(name) is not None]
-    results = jax_triton.triton_call(
-        kernel=kernel,
-        name=kernel.__name__,
-        grid=grid_size(tasks),
-        out_type=[outputs[name] for name in present],
-        compute_capability=compute_capability(),
-        **inputs,
-        **{name: _size_argument(size) for name, size in sizes.items()},
-        **{name: None for name in outputs if name not in present},
-        **constants,
-    )
+    updated = {name: outputs[name] for name in present if isinstance(outputs[name], jax.Array)}
+    arguments = {**inputs, **{name: _size_argument(x) for name, x in sizes.items()}, **updated}
+    operands = [name for name in kernel.arg_names if arguments.get(name) is not None]
+    with warnings.catch_warnings():
+        # Its successor, a Ref, cannot be made while a primitive is being lowered.
+        warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
+        results = jax_triton.triton_call(
+            kernel=kernel,
+            name=kernel.__name__,
+            grid=grid_size(tasks),
+            out_type=[outputs[name] for name in present],
+            input_output_aliases={operands.index(name): present.index(name) for name in updated},
+            compute_capability=compute_capability(),
+            **arguments,
+            **{name: None for name in outputs if name not in present},
+            **constants,
+        )
     return dict(zip(present, results, strict=True))
 
 
@@ -64,6 +73,13 @@ def compute_capability() -> int:
     if capability < 80:
         raise Unsupported(f"it needs compute capability 8.0, got {device.compute_capability}")
     return capability
+
+
+def multiprocessors() -> int:
+    try:
+        return jax.local_devices(backend="cuda")[0].core_count
+    except RuntimeError:
+        return _HOPPER_MULTIPROCESSORS
 
 
 def _size_argument(size: Dim) -> int | jax.Array:

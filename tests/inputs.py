@@ -47,8 +47,16 @@ def windows(rng, rows, columns):
     }
 
 
+def fp4(packed, scale_bytes):
+    return Quantized(packed.astype(np.uint8), scale_bytes.astype(np.uint8).view(jnp.float8_e8m0fnu))
+
+
 def exact_vectors(rng, shape, format):
     """Small integers, whose sums every implementation computes exactly."""
+    if format == "fp4":
+        *rows, channels = shape
+        codes = rng.choice([0, 2, 4, 5, 8, 10, 12, 13], (2, *rows, channels // 2))
+        return fp4(codes[0] | codes[1] << 4, rng.integers(126, 128, (*rows, channels // 32)))
     values = rng.integers(-3, 4, shape).astype(np.float32)
     if format != "fp8":
         return values.astype(format)

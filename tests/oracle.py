@@ -1,5 +1,6 @@
 """The rules of selection and scoring in NumPy, written to be obvious."""
 
+import ml_dtypes
 import numpy as np
 
 
@@ -28,6 +29,10 @@ def top_k(scores, k, *, starts=None, ends=None, order="score", offsets=None):
 
 def as_float64(x):
     """Plain or quantized vectors."""
+    if hasattr(x, "scales") and x.values.dtype == np.uint8:
+        codes = np.stack([np.asarray(x.values) & 15, np.asarray(x.values) >> 4], -1)
+        values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64).reshape(x.shape)
+        return values * as_float64(x.scales).repeat(32, -1)
     if hasattr(x, "scales"):
         return as_float64(x.values) * as_float64(x.scales)
     return np.asarray(x).astype(np.float64)

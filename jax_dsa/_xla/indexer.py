@@ -1,49 +1,75 @@
 """The indexer's scores and their gradient, one tile of queries by keys at a time."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_dsa._candidates import Candidates
 from jax_dsa._chunks import Span, add, chunk_sizes, even_size, for_each_span, map_chunks, take
 from jax_dsa._dims import Dim
+from jax_dsa._pages import PagedKeys, pages_of
 from jax_dsa._quantize import Quantized, factors, product_dtype
+from jax_dsa._xla.absent import is_present
 from jax_dsa._xla.windows import inside
 
 type Vectors = jax.Array | Quantized
+type Keys = Vectors | PagedKeys
 
 _TILE_KEYS = 4096
 _SELECTION_BYTES = 24  # For each score: itself, its rank, and a sort's copies of ranks and columns.
 
 
-def indexer_scores(
-    *, keys: Vectors, memory_budget: int, wanted: Any, **rows: Any
-) -> dict[str, Any]:
+@dataclass(frozen=True)
+class ChunkScorer:
+    """Scores chunks of queries against keys that it holds.
+
+    Attributes:
+        score: Given the span of batch entries and the row operands of a chunk, returns its scores.
+        row_bytes: The temporary memory of one query.
+        budget: The memory that is left for chunks.
+    """
+
+    score: Callable[..., jax.Array]
+    row_bytes: Dim
+    budget: int
+
+
+def indexer_scores(*, keys: Keys, memory_budget: int, wanted: Any, **rows: Any) -> dict[str, Any]:
     del wanted
+    scorer = chunk_scorer(keys, rows, memory_budget)
     return map_chunks(
-        lambda chunk, entries: {"scores": chunk_scores(keys, entries, **chunk)},
+        lambda chunk, entries: {"scores": scorer.score(entries, **chunk)},
         rows,
-        row_bytes(rows["q"], keys),
-        memory_budget,
+        scorer.row_bytes,
+        scorer.budget,
     )
 
 
-def row_bytes(q: Vectors, keys: Vectors) -> Dim:
-    """The temporary memory of one query. Scoring and selection share it, to get the same bits."""
+def chunk_scorer(keys: Keys, rows: dict[str, Any], budget: int) -> ChunkScorer:
+    """Scoring and selection work in the same chunks, to get the same bits."""
+    return ChunkScorer(partial(chunk_scores, keys), row_bytes(rows["q"], keys), budget)
+
+
+def row_bytes(q: Vectors, keys: Keys) -> Dim:
     heads, channels = q.shape[2:]
     tile_keys = even_size(keys.shape[1], _TILE_KEYS)
     return (8 * heads + 4 * channels) * tile_keys + _SELECTION_BYTES * keys.shape[1]
 
 
 def chunk_scores(
-    keys: Vectors,
+    keys: Keys,
     entries: Span,
     *,
     q: Vectors,
     weights: jax.Array,
     starts: jax.Array | None,
     ends: jax.Array | None,
+    candidates: Candidates | None,
 ) -> jax.Array:
     """Scores a chunk of queries `[b, t, H, D]` against those `entries` of `keys[B, N, D]`."""
     q, q_scales = factors(q)
@@ -51,10 +77,11 @@ def chunk_scores(
     count = keys.shape[1]
 
     def score_tile(scores: jax.Array, columns: Span) -> jax.Array:
-        tile, scales = factors(take(keys, entries, columns))
+        tile, scales = factors(_key_tile(keys, entries, columns))
         summed = jnp.sum(weights[..., None] * _relu(_dots(q, tile)), axis=2)
         summed = _scaled(summed, None if scales is None else scales[:, None])
         visible = inside(columns.positions, starts, ends)
+        visible &= is_present(keys, entries, candidates, columns.positions)
         corner = (jnp.int32(0), jnp.int32(0), columns.start)
         return lax.dynamic_update_slice(scores, jnp.where(visible, summed, -jnp.inf), corner)
 
@@ -66,10 +93,11 @@ def chunk_scores(
 def indexer_scores_backward(
     *,
     q: Vectors,
-    keys: Vectors,
+    keys: Keys,
     weights: jax.Array,
     starts: jax.Array | None,
     ends: jax.Array | None,
+    candidates: Candidates | None,
     d_scores: jax.Array,
     memory_budget: int,
     wanted: frozenset[str],
@@ -78,12 +106,13 @@ def indexer_scores_backward(
         entries, rows, columns = spans
         q_tile, weights_tile, *window = take((q, weights, starts, ends), entries, rows)
         is_new = entries.is_new[:, None, None] & rows.is_new[:, None] & columns.is_new
+        present = is_present(keys, entries, take(candidates, entries, rows), columns.positions)
         parts = tile_gradients(
             q_tile,
-            take(keys, entries, columns),
+            _key_tile(keys, entries, columns),
             weights_tile,
             take(d_scores, *spans),
-            is_new & inside(columns.positions, *window),
+            is_new & present & inside(columns.positions, *window),
         )
         return {
             name: add(total, parts[name], entries, columns if name == "d_keys" else rows)
@@ -112,6 +141,20 @@ def tile_gradients(
         "d_keys": jnp.einsum("bthn,bthd->bnd", d_dots, q, precision="highest"),
         "d_weights": jnp.where(visible, d_scores * _relu(dots), 0).sum(-1),
     }
+
+
+def _key_tile(keys: Keys, entries: Span, columns: Span) -> Vectors:
+    """Keys `[b, n, D]`. Where a position is on no page, it gets some other key."""
+    if not isinstance(keys, PagedKeys):
+        return take(keys, entries, columns)
+    pages, page_size, _ = keys.pool.shape
+    if pages == 0:
+        return jax.tree.map(
+            lambda x: jnp.zeros((entries.size, columns.size, x.shape[2]), x.dtype), keys.pool
+        )
+    page = pages_of(columns.positions[None], take(keys.page_table, entries), page_size)
+    offset = columns.positions % page_size
+    return jax.tree.map(lambda x: x.at[page, offset].get(mode="clip"), keys.pool)
 
 
 def _dots(q: jax.Array, keys: jax.Array) -> jax.Array:

@@ -1,0 +1,73 @@
+"""Absent keys: those on no page, and those outside a query's candidates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_dsa._candidates import Candidates
+from jax_dsa._chunks import Span, take
+from jax_dsa._dims import Dim, ceil_div
+from jax_dsa._pages import PagedKeys, pages_of
+from jax_dsa._xla.top_k import add_offsets, take_chosen
+from jax_dsa._xla.windows import inside
+
+
+def is_present(
+    keys: Any, entries: Span, candidates: Candidates | None, positions: jax.Array
+) -> jax.Array:
+    """Whether each of `positions[n]` holds a key for each query. It broadcasts to `[b, t, n]`."""
+    present = jnp.ones((1, 1, *positions.shape), bool)
+    if isinstance(keys, PagedKeys):
+        pages, page_size, _ = keys.pool.shape
+        page = pages_of(positions[None], take(keys.page_table, entries), page_size)
+        present &= ((page >= 0) & (page < pages))[:, None]
+    if candidates is not None:
+        present &= is_candidate(candidates, positions, keys.shape[1])
+    return present
+
+
+def is_candidate(candidates: Candidates, positions: jax.Array, count: Dim) -> jax.Array:
+    """Whether each of `positions[n]`, out of `count`, is a candidate of each query `[b, t]`."""
+    blocks, size = candidates.blocks, candidates.block_size
+    marks = jnp.zeros((*blocks.shape[:2], ceil_div(count, size)), bool)
+    entry, row = (jax.lax.broadcasted_iota(jnp.int32, blocks.shape, axis) for axis in (0, 1))
+    marks = marks.at[entry, row, blocks].set(True, mode="drop", wrap_negative_indices=False)
+    return marks[..., positions // size]
+
+
+def select_present(
+    select: Callable[..., dict[str, jax.Array]],
+    scores: jax.Array,
+    keys: Any,
+    entries: Span,
+    *,
+    candidates: Candidates | None,
+    starts: jax.Array | None,
+    ends: jax.Array | None,
+    offsets: jax.Array | None,
+    order: str,
+    wanted: frozenset[str],
+) -> dict[str, jax.Array]:
+    """Moves the keys that may be chosen to the front of each row, and selects among those."""
+    if scores.shape[2] == 0:
+        return select(
+            scores=scores, starts=None, ends=None, offsets=None, order=order, wanted=wanted
+        )
+    columns = jnp.arange(scores.shape[2], dtype=jnp.int32)
+    allowed = is_present(keys, entries, candidates, columns) & inside(columns, starts, ends)
+    counts = jnp.cumsum(jnp.broadcast_to(allowed, scores.shape), axis=2, dtype=jnp.int32)
+    places = jnp.where(allowed, counts - 1, scores.shape[2])
+    sources = jnp.put_along_axis(
+        jnp.zeros_like(counts), places, columns, 2, inplace=False, mode="drop"
+    )
+    results = select(
+        scores=take_chosen(scores, sources, 0),
+        starts=None,
+        ends=counts[..., -1],
+        offsets=None,
+        order=order,
+        wanted=wanted | {"indices"},
+    )
+    return results | {"indices": add_offsets(take_chosen(sources, results["indices"], -1), offsets)}
