@@ -14,7 +14,15 @@ from jax_dsa._dims import Shape
 from jax_dsa._fused import FUSED
 from jax_dsa._pages import PagedKeys
 from jax_dsa._quantize import Quantized
-from jax_dsa._row_op import Implementation, RowOp, Signature, define_derivatives, native, triton, xla
+from jax_dsa._row_op import (
+    Implementation,
+    RowOp,
+    Signature,
+    define_derivatives,
+    native,
+    triton,
+    xla,
+)
 from jax_dsa._score_and_select import best_blocks, best_keys, joined
 from jax_dsa._xla import indexer as reference
 from jax_dsa.ffi.indexer import is_decode

@@ -11,10 +11,7 @@ SHAPES = ((2048, 2048), (4096, 8192), (4096, 32768), (4096, 131072), (4096, 2621
 
 
 def tables(smoke: bool) -> list[Table]:
-    def scores(q: Any, keys: Any, weights: Any, ends: Any) -> Any:
-        return jax_dsa.indexer_scores(q, keys, weights, ends=ends)
-
-    contenders = Jax("jax_dsa", scores, ours=True), Torch("DeepGEMM", deepgemm.scores)
+    contenders = _ours(None), Torch("DeepGEMM", deepgemm.scores), _ours("triton")
     cases = []
     for heads in (4,) if smoke else (64, 32):
         for queries, keys in ((16, 256),) if smoke else SHAPES:
@@ -33,3 +30,10 @@ def tables(smoke: bool) -> list[Table]:
             )
     note = "Ours writes -inf outside the windows; DeepGEMM leaves that part unwritten."
     return [Table("FP8 scoring, causal", cases, note)]
+
+
+def _ours(implementation: str | None) -> Jax:
+    def scores(q: Any, keys: Any, weights: Any, ends: Any) -> Any:
+        return jax_dsa.indexer_scores(q, keys, weights, ends=ends, implementation=implementation)
+
+    return Jax(f"jax_dsa {implementation}" if implementation else "jax_dsa", scores, ours=True)

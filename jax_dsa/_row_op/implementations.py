@@ -29,11 +29,11 @@ class Implementation:
     """
 
     name: str
-    load: Callable[[str], Run]
+    load: Callable[[str], Callable[..., Any]]
     by_default: Callable[..., bool] = lambda **_: True
 
 
-def xla(run: Run) -> Implementation:
+def xla(run: Callable[..., Any]) -> Implementation:
     return Implementation("xla", lambda _: run)
 
 
@@ -49,14 +49,22 @@ def triton(function: str, **fields: Any) -> Implementation:
 
 
 def native(
-    function: str, *, library: str, platforms: Sequence[str] = ("cuda",), **fields: Any
+    function: str,
+    *,
+    library: str | None = None,
+    platforms: Sequence[str] = ("cuda",),
+    **fields: Any,
 ) -> Implementation:
-    """The launcher `"module.function"` of `jax_dsa.ffi`, whose library is built on first use."""
+    """The launcher `"module.function"` of `jax_dsa.ffi`, whose `library` is built on first use.
+
+    A launcher that refuses many calls names no library, and loads its own after its checks.
+    """
 
     def load(platform: str) -> Run:
         if platform not in platforms:
             raise Unsupported(f"it runs on {' and '.join(platforms)}, not on {platform}")
-        importlib.import_module("jax_dsa.ffi").load(library, platform)
+        if library is not None:
+            importlib.import_module("jax_dsa.ffi").load(library, platform)
         return _imported(f"jax_dsa.ffi.{function}")
 
     return Implementation("native", load, **fields)
