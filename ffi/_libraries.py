@@ -65,18 +65,17 @@ _INDEXER = {
     "jax_dsa_indexer_scores_v1": "JaxDsaIndexerScoresV1",
     "jax_dsa_indexer_top_k_v1": "JaxDsaIndexerTopKV1",
 }
+_MLA = {"jax_dsa_sparse_mla_v1": "JaxDsaSparseMlaV1"}
+_MLA_BACKWARD = {"jax_dsa_sparse_mla_backward_v1": "JaxDsaSparseMlaBackwardV1"}
+_HOPPER = ("90a",)
 
 LIBRARIES = (
     Library("top_k", "cpu", "top_k_cpu.cc", _TOP_K),
     Library("top_k", "cuda", "top_k.cu", _TOP_K, ARCHITECTURES),
-    Library("indexer", "cuda", "indexer.cu", _INDEXER, ("90a",)),
-    Library(
-        "sparse_mla",
-        "cuda",
-        "sparse_mla.cu",
-        {"jax_dsa_sparse_mla_v1": "JaxDsaSparseMlaV1"},
-        ("90a",),
-    ),
+    Library("decode", "cuda", "decode.cu", {"jax_dsa_decode_v1": "JaxDsaDecodeV1"}, _HOPPER),
+    Library("indexer", "cuda", "indexer.cu", _INDEXER, _HOPPER),
+    Library("sparse_mla", "cuda", "sparse_mla.cu", _MLA, _HOPPER),
+    Library("sparse_mla_backward", "cuda", "sparse_mla_backward.cu", _MLA_BACKWARD, _HOPPER),
 )
 
 

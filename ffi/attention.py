@@ -1,4 +1,4 @@
-"""The call of the native sparse MLA handler. docs/attention.md gives its format."""
+"""The calls of the native sparse MLA handlers. docs/attention.md gives their format."""
 
 from typing import Any
 
@@ -8,22 +8,15 @@ import numpy as np
 
 from jax_dsa._dims import ceil_div, is_symbolic_dim
 from jax_dsa._errors import Unsupported
-from jax_dsa._slots import merge_batch, split_rows
+from jax_dsa._gpu import multiprocessors
+from jax_dsa._slots import Arrays, Split, merge_batch, split_rows
+from jax_dsa._xla.attention import head_terms
+from jax_dsa.ffi import load
 
-TARGET = "jax_dsa_sparse_mla_v1"
+FORWARD = "jax_dsa_sparse_mla_v1"
+BACKWARD = "jax_dsa_sparse_mla_backward_v1"
 
 _TILE = 64
-_MULTIPROCESSORS = 132
-
-
-def check_supported(q: jax.Array, values: jax.Array | None, value_dim: int) -> None:
-    heads, channels = q.shape[-2:]
-    if values is not None or channels not in (512, 576) or value_dim != 512:
-        raise Unsupported(
-            f"kv must have 512 or 576 channels and value_dim=512, got {channels} and {value_dim}"
-        )
-    if q.dtype.itemsize != 2 or is_symbolic_dim(heads):
-        raise Unsupported(f"q must be bfloat16 or float16 with static heads, got {jax.typeof(q)}")
 
 
 def attention(
@@ -36,24 +29,74 @@ def attention(
     scale: float,
     value_dim: int,
     **_: Any,
-) -> dict[str, jax.Array]:
-    check_supported(q, values, value_dim)
+) -> Arrays:
+    _check_call(q, values, value_dim)
     entries, queries, _groups, heads, _channels = q.shape
     rows = entries * queries
-    split = split_rows(
-        indices, keys.shape[1], _TILE, rows * ceil_div(heads, _TILE), _MULTIPROCESSORS
-    )
+    tasks = rows * ceil_div(heads, _TILE)
+    split = split_rows(indices, keys.shape[1], _TILE, tasks, multiprocessors())
+    load("sparse_mla", "cuda")
     results = [
         jax.ShapeDtypeStruct(shape, dtype)
         for count in (rows, rows * split.parts if split.parts > 1 else 0)
         for shape, dtype in (((count, heads, value_dim), q.dtype), ((count, heads), jnp.float32))
     ]
-    out, lse, *_scratch = jax.ffi.ffi_call(TARGET, results)(
-        q[:, :, 0],
-        keys[:, :, 0],
-        split.indices,
-        jnp.zeros(0, jnp.int32) if split.lengths is None else split.lengths,
-        jnp.zeros((0, heads), jnp.float32) if sinks is None else merge_batch(sinks[:, :, 0]),
+    out, lse, *_scratch = jax.ffi.ffi_call(FORWARD, results)(
+        *_inputs(q, keys, split),
+        jnp.zeros((0, heads), jnp.float32) if sinks is None else _by_row(sinks),
         scale=np.float32(scale),
     )
     return {"out": out.reshape(*q.shape[:-1], value_dim), "lse": lse.reshape(q.shape[:-1])}
+
+
+def attention_backward(
+    *,
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array | None,
+    indices: jax.Array,
+    sinks: jax.Array | None,
+    out: jax.Array,
+    lse: jax.Array,
+    d_out: jax.Array,
+    d_lse: jax.Array,
+    scale: float,
+    value_dim: int,
+    deterministic: bool,
+    **_: Any,
+) -> Arrays:
+    _check_call(q, values, value_dim)
+    if deterministic:
+        raise Unsupported("it adds to the keys in no fixed order, so it is not deterministic")
+    whole_rows = split_rows(indices, keys.shape[1], _TILE, tasks=1, workers=1)
+    load("sparse_mla_backward", "cuda")
+    kept, d_common, d_sinks = head_terms(sinks, out, lse, d_out, d_lse)
+    results = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(keys.shape, jnp.float32)
+    d_q, d_keys = jax.ffi.ffi_call(BACKWARD, results)(
+        *_inputs(q, keys, whole_rows),
+        *map(_by_row, (d_out, lse, kept, d_common)),
+        scale=np.float32(scale),
+    )
+    # The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c.
+    d_keys = d_keys.astype(keys.dtype).reshape(*keys.shape[:2], keys.shape[3] // 16, 4, 2, 2)
+    return {"d_q": d_q, "d_keys": d_keys.swapaxes(3, 4).reshape(keys.shape), "d_sinks": d_sinks}
+
+
+def _check_call(q: jax.Array, values: jax.Array | None, value_dim: int) -> None:
+    heads, channels = q.shape[-2:]
+    if values is not None or channels not in (512, 576) or value_dim != 512:
+        raise Unsupported(
+            f"kv must have 512 or 576 channels and value_dim=512, got {channels} and {value_dim}"
+        )
+    if q.dtype.itemsize != 2 or is_symbolic_dim(heads):
+        raise Unsupported(f"q must be bfloat16 or float16 with static heads, got {jax.typeof(q)}")
+
+
+def _inputs(q: jax.Array, keys: jax.Array, split: Split) -> list[jax.Array]:
+    lengths = jnp.zeros(0, jnp.int32) if split.lengths is None else split.lengths
+    return [q[:, :, 0], keys[:, :, 0], split.indices, lengths]
+
+
+def _by_row(x: jax.Array) -> jax.Array:
+    """`[B, T, 1, H, ...]` as `[B * T, H, ...]`."""
+    return merge_batch(x[:, :, 0])

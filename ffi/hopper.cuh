@@ -17,6 +17,23 @@ constexpr int kWarpgroup = 128;
 constexpr int kPanelSide = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelBytes = kPanelSide * kPanelRowBytes;
+constexpr int kStepBytes = 16 * kPanelRowBytes;  // The rows that one product sums over.
+constexpr int kWarpBytes = kPanelBytes / 4;      // The rows of a result that one warp holds.
+
+// Makes the compiler work out again what follows from `x`, and not keep it all in registers.
+__device__ inline void forget(uint32_t& x) { asm volatile("" : "+r"(x)); }
+
+__device__ inline uint32_t thread() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ inline uint32_t lane() { return thread() % 32; }
+__device__ inline uint32_t warp() { return thread() % kWarpgroup / 32; }  // In its warpgroup.
+
+// The shuffle shows the compiler that a whole warp agrees.
+__device__ inline int warpgroup() { return __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0); }
 
 // Where the 16-byte `piece` of `row` lies in a panel.
 __device__ inline uint32_t swizzled(uint32_t row, uint32_t piece) {
@@ -34,6 +51,15 @@ __device__ inline uint32_t pack(float low, float high) {
   return pair;
 }
 
+template <typename Element>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, half>) {
+    return __half22float2(reinterpret_cast<const half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -47,6 +73,15 @@ __device__ inline void grow_registers() {
 template <int kCount>
 __device__ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// A kernel that is launched to overlap the one before it may start once that one allows it, and
+// must wait before it reads that one's results.
+
+__device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // Named barriers.
@@ -82,12 +117,61 @@ __device__ inline void wait(uint32_t barrier, uint32_t phase) {
       : "memory");
 }
 
+// Clusters of two blocks.
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the other block's shared memory.
+__device__ inline uint32_t in_partner(uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(~blockIdx.x % 2));
+  return address;
+}
+
+__device__ inline void arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// The barrier's phase then lasts until `bytes` have been sent to it.
+__device__ inline void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void send(uint32_t to, float4 x, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+      "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "r"(barrier)
+      : "memory");
+}
+
+__device__ inline void send_bytes(uint32_t to, uint32_t from, uint32_t bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+      "[%0], [%1], %2, [%3];" ::"r"(to),
+      "r"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 // Moving data.
 
 // Starts a copy of 16 bytes. Unless `is_present`, it reads nothing and writes zeros.
 __device__ inline void copy_or_zero(uint32_t to, const void* from, bool is_present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(is_present ? 16 : 0)
+               : "memory");
+}
+
+// Asks for `bytes`, a multiple of 16, to be brought into L2.
+__device__ inline void prefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+__device__ inline void add_to_global(float* to, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c),
+               "f"(d)
                : "memory");
 }
 
@@ -104,10 +188,11 @@ __device__ inline void store_fragment(uint32_t to, const uint32_t (&x)[4]) {
                : "memory");
 }
 
-// Where this thread points for the warpgroup's 64 x 16 fragment number `step` of a panel.
-__device__ inline uint32_t fragment_offset(int step) {
+// Where this thread points for the warpgroup's 64 x 16 fragment number `step` of side-by-side panels.
+__device__ inline uint32_t fragment(uint32_t panels, int step) {
   const uint32_t thread = threadIdx.x % kWarpgroup;
-  return swizzled(thread / 32 * 16 + thread % 16, thread / 16 % 2) ^ step * 32;
+  const uint32_t first = panels + swizzled(thread / 32 * 16 + thread % 16, thread / 16 % 2);
+  return (first ^ step % 4 * 32) + step / 4 * kPanelBytes;
 }
 
 __device__ inline uint4 load_piece(uint32_t from) {
@@ -131,6 +216,8 @@ __device__ inline void store_pair(uint32_t to, const float (&x)[2]) {
 
 // Matrix products. Thread t holds rows t / 32 * 16 + t % 32 / 4 and that plus 8 of a result:
 // element i is in the row i / 2 % 2 of those two, and in column i / 4 * 8 + t % 4 * 2 + i % 2.
+
+__device__ inline uint32_t result_row(int i) { return warp() * 16 + lane() / 4 + 8 * i; }
 
 // Lets the tensor cores read what ordinary stores and copies wrote to shared memory.
 __device__ inline void publish_to_products() {
@@ -213,6 +300,13 @@ __device__ inline void multiply_transposed(float (&c)[32], uint64_t a, uint64_t 
               DSA_32(c, 0) : "l"(a), "l"(b), "r"(+adds))
 }
 
+// Starts c[64, 64] = a[64, 16] b[16, 64], plus c if `adds`. With `kTransposesA`, a is [16, 64].
+template <typename Element, bool kTransposesA = false>
+__device__ inline void multiply(float (&c)[32], uint64_t a, uint64_t b, bool adds) {
+  DSA_PRODUCT("m64n64k16", "%34", DSA_FIRST_32 ", %32, %33, adds, 1, 1, %35, 1",
+              DSA_32(c, 0) : "l"(a), "l"(b), "r"(+adds), "n"(+kTransposesA))
+}
+
 // Starts c[64, 256] = a[64, 16] b[16, 256], plus c if `adds`.
 template <typename Element>
 __device__ inline void multiply(float (&c)[128], uint64_t a, uint64_t b, bool adds) {
@@ -226,7 +320,13 @@ __device__ inline void store_columns(uint32_t panels, const float (&c)[kCount], 
   uint32_t pairs[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) pairs[i] = pack<Element>(c[8 * step + 2 * i], c[8 * step + 2 * i + 1]);
-  store_fragment(panels + step / 4 * kPanelBytes + fragment_offset(step % 4), pairs);
+  store_fragment(fragment(panels, step), pairs);
+}
+
+template <typename Element, int kCount>
+__device__ inline void store_panel(uint32_t panels, const float (&c)[kCount]) {
+#pragma unroll
+  for (int step = 0; step < kCount / 8; ++step) store_columns<Element>(panels, c, step);
 }
 
 }  // namespace jax_dsa::hopper

@@ -2,36 +2,20 @@
 
 #include <cudaTypedefs.h>
 
-#include <string>
-
+#include "handler.cuh"
 #include "indexer_kernel.cuh"
 #include "indexer_select.cuh"
 #include "indexer_store.cuh"
-#include "xla/ffi/api/ffi.h"
 
 namespace jax_dsa::indexer {
 namespace {
-
-namespace ffi = xla::ffi;
 
 using Floats = ffi::Buffer<ffi::F32>;
 using Integers = ffi::Buffer<ffi::S32>;
 
 constexpr int64_t kLargestSize = 1 << 30;  // Leaves room to step past the end in 32 bits.
 
-template <typename Buffer>
-auto* data_or_null(const Buffer& buffer) {
-  return buffer.element_count() ? buffer.typed_data() : nullptr;
-}
-
-bool is_empty_or_holds(const Integers& buffer, size_t count) {
-  return !buffer.element_count() || buffer.element_count() == count;
-}
-
-ffi::Error to_error(cudaError_t error) {
-  if (!error) return ffi::Error::Success();
-  return ffi::Error::Internal(std::string("the indexer did not launch: ") + cudaGetErrorString(error));
-}
+ffi::Error to_error(cudaError_t error) { return launch_error("the indexer", error); }
 
 cudaError_t map_keys(CUtensorMap& map, void* keys, uint64_t rows) {
   PFN_cuTensorMapEncodeTiled_v12000 encode;

@@ -64,7 +64,7 @@ __device__ inline float relu(float x) {
 }
 
 // The scores of one row of the product, for query `4 * group + lane % 4`. The order of this sum is
-// that of `sum_heads` in kernels/indexer.py, so the bits are the same.
+// that of `sum_heads` in kernels/head_sum.py, so the bits are the same.
 template <int kHeads>
 __device__ inline float sum_heads(const float (&dots)[128], const float (&weights)[64], int half,
                                   int group) {

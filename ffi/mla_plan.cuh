@@ -2,14 +2,18 @@
 
 #pragma once
 
+#include <algorithm>
+
 #include "hopper.cuh"
 
 namespace jax_dsa::mla {
 
 using namespace hopper;
 
+constexpr int kThreads = 3 * kWarpgroup;
 constexpr int kTile = kPanelSide;  // Heads in a task, and keys in a step.
 constexpr int kValueDim = 512;
+constexpr int kValueBytes = 2 * kValueDim;
 constexpr int kValuePanels = kValueDim / kPanelSide;
 constexpr int kHalfPanels = kValuePanels / 2;
 constexpr int kStepsPerPanel = kPanelSide / 16;
@@ -39,6 +43,46 @@ struct Problem {
     return min(max((__ldg(lengths + row(task)) - 1) / kTile + 1, 1), int(tiles));
   }
 };
+
+// Launches a block for each multiprocessor, in clusters of `cluster_size`.
+template <typename Problem>
+cudaError_t launch_resident(void (*kernel)(Problem), const Problem& problem, int shared_bytes,
+                            uint32_t cluster_size, cudaStream_t stream) {
+  int device, most;
+  if (auto error = cudaGetDevice(&device)) return error;
+  if (auto error = cudaDeviceGetAttribute(&most, cudaDevAttrMultiProcessorCount, device)) {
+    return error;
+  }
+  if (auto error =
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)) {
+    return error;
+  }
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {cluster_size, 1, 1};
+  const uint32_t blocks = std::min(problem.tasks, most / cluster_size * cluster_size);
+  const cudaLaunchConfig_t config = {blocks, kThreads, size_t(shared_bytes),
+                                     stream, &cluster, cluster_size > 1};
+  return cudaLaunchKernelEx(&config, kernel, problem);
+}
+
+// A warp copies 16 rows of a panel in four steps, with eight lanes to a row.
+__device__ inline uint32_t copied_row(int step) { return warp() * 16 + lane() / 8 + 4 * step; }
+
+// Sets the columns of a tile whose slots name no key. Lane i holds the slots 2i and 2i + 1.
+__device__ inline void mask(float (&x)[32], int2 pair, uint32_t keys, float fill) {
+  uint32_t present[2] = {__ballot_sync(~0u, uint32_t(pair.x) < keys),
+                         __ballot_sync(~0u, uint32_t(pair.y) < keys)};
+  if ((present[0] & present[1]) == ~0u) return;
+#pragma unroll
+  for (uint32_t& bits : present) {
+    bits >>= threadIdx.x % 4;
+    forget(bits);
+  }
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    if (!(present[i % 2] & 1u << i / 4 * 4)) x[i] = fill;
+  }
+}
 
 // Shared memory holds a ring of stages, then the channels of the queries that registers have no
 // room for, then each stage's factors and barriers.

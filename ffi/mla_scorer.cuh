@@ -79,12 +79,12 @@ struct Scorer {
       Softmax softmax;
       for (int tile = 0; tile < tiles; ++tile) {
         float x[32], decay[2];
-        start_logits(x, tile > 0);
         const int2 pair = __ldg(indices + tile * 32 + threadIdx.x % 32);
+        start_logits(x, tile > 0);
         finish_products(x);
 #pragma unroll
         for (float& logit : x) logit *= problem.scale_log2;
-        mask(x, uint32_t(pair.x) < problem.keys, uint32_t(pair.y) < problem.keys);
+        mask(x, pair, problem.keys, -INFINITY);
         softmax.add(x, decay);
         if (tile == tiles - 1) softmax.finish(problem, task, x, decay);
         if (kHasTail) sync_threads(kScorerBarrier, kWarpgroup);  // Every warp has read the tail.
@@ -109,15 +109,15 @@ struct Scorer {
 #pragma unroll
       for (int i = 0; i < kHalfPanels * kStepsPerPanel; ++i) {
         const int step = half * kHalfPanels * kStepsPerPanel + i;
-        load_fragment(queries[step], stage.panel(step / 4) + fragment_offset(step % 4));
+        load_fragment(queries[step], fragment(stage.panel(0), step));
       }
       if (half == 1) {
         store_fragment(shared_base() + kQueryStripOffset + strip_offset(), queries[kStepsInRegisters]);
 #pragma unroll
         for (int step = 0; step < kHasTail * kStepsPerPanel; ++step) {
-          uint32_t fragment[4];
-          load_fragment(fragment, stage.tail() + fragment_offset(step));
-          store_fragment(shared_base() + kQueryTailOffset + fragment_offset(step), fragment);
+          uint32_t pairs[4];
+          load_fragment(pairs, fragment(stage.tail(), step));
+          store_fragment(fragment(shared_base() + kQueryTailOffset, step), pairs);
         }
         publish_to_products();
         sync_threads(kScorerBarrier, kWarpgroup);
@@ -162,16 +162,6 @@ struct Scorer {
         multiply_transposed<Element>(x, tail.at(step * 32),
                                      keys.at(kValuePanels * kPanelBytes + step * 32), true);
       }
-    }
-  }
-
-  // Lane i says whether the slots 2i and 2i + 1 name keys.
-  __device__ static void mask(float (&x)[32], bool has_even, bool has_odd) {
-    const uint32_t even = __ballot_sync(~0u, has_even), odd = __ballot_sync(~0u, has_odd);
-    if ((even & odd) == ~0u) return;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      if (!((i % 2 ? odd : even) >> threadIdx.x % 4 & 1u << i / 4 * 4)) x[i] = -INFINITY;
     }
   }
 };

@@ -18,10 +18,6 @@ struct Gatherer {
   int tile = -1, tiles = 0;  // Tile -1 is the queries.
   uint32_t rows[4];
 
-  __device__ static uint32_t tile_row(int i) {
-    return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 8 + 4 * i;
-  }
-
   // Starts to read which rows the next tile holds, long before they are needed.
   __device__ void look_ahead() {
     if (task >= problem.tasks) return;
@@ -29,7 +25,7 @@ struct Gatherer {
     const int32_t* indices = problem.indices_of(task) + tile * kTile;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      rows[i] = tile < 0 ? problem.first_head(task) + tile_row(i) : __ldg(indices + tile_row(i));
+      rows[i] = tile < 0 ? problem.first_head(task) + copied_row(i) : __ldg(indices + copied_row(i));
     }
   }
 
@@ -43,7 +39,7 @@ struct Gatherer {
     for (int i = 0; i < 4; ++i) {
       const bool is_present = rows[i] < count;
       const char* from = source + size_t{is_present ? rows[i] : 0} * kRowBytes;
-      const uint32_t to = stage.panel(half * kHalfPanels) + swizzled(tile_row(i), threadIdx.x % 8);
+      const uint32_t to = stage.panel(half * kHalfPanels) + swizzled(copied_row(i), threadIdx.x % 8);
 #pragma unroll
       for (int panel = 0; panel < kHalfPanels + kHasTail; ++panel) {
         if (panel < kHalfPanels || half == 1) {
@@ -52,6 +48,13 @@ struct Gatherer {
       }
     }
     arrive_after_copies(stage.loaded(half));
+#ifdef PREFETCH
+    if (tile == max(tiles - 3, 0) && task + gridDim.x < problem.tasks && half == 0 && threadIdx.x % kWarpgroup == 0) {
+      const uint32_t next = task + gridDim.x, head = problem.first_head(next);
+      prefetch(problem.q + (size_t{problem.row(next) / problem.splits} * problem.heads + head) * kRowBytes,
+               min(problem.heads - head, kTile) * kRowBytes);
+    }
+#endif
     if (++tile == tiles) tile = -1, task += gridDim.x;
     look_ahead();
   }

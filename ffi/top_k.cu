@@ -1,22 +1,12 @@
 // The XLA FFI handler of the CUDA top-k. docs/native-top-k.md gives the format of the call.
 
-#include <string>
-
+#include "handler.cuh"
 #include "top_k_launch.cuh"
-#include "xla/ffi/api/ffi.h"
 
 namespace jax_dsa {
 namespace {
 
-namespace ffi = xla::ffi;
-
-template <typename Buffer>
-void* data_or_null(const Buffer& buffer) {
-  return buffer.element_count() ? buffer.untyped_data() : nullptr;
-}
-
-template <typename Buffer>
-bool is_empty_or_holds(const Buffer& buffer, ffi::DataType type, size_t count) {
+bool is_empty_or_like(const ffi::AnyBuffer& buffer, ffi::DataType type, size_t count) {
   return !buffer.element_count() ||
          (buffer.element_type() == type && buffer.element_count() == count);
 }
@@ -40,9 +30,9 @@ ffi::Error top_k(cudaStream_t stream, ffi::AnyBuffer scores, ffi::BufferR1<ffi::
     return ffi::Error::InvalidArgument(
         "top_k gives int32 or int64 indices[rows, k] with k at most " + std::to_string(kMaxK));
   }
-  if (!is_empty_or_holds(starts, ffi::S32, rows) || !is_empty_or_holds(ends, ffi::S32, rows) ||
-      !is_empty_or_holds(offsets, index_type, rows) ||
-      !is_empty_or_holds(*values, score_type, indices->element_count())) {
+  if (!is_empty_or_holds(starts, rows) || !is_empty_or_holds(ends, rows) ||
+      !is_empty_or_like(offsets, index_type, rows) ||
+      !is_empty_or_like(*values, score_type, indices->element_count())) {
     return ffi::Error::InvalidArgument(
         "top_k takes starts[rows], ends[rows] and offsets[rows] of the indices' type, and gives "
         "values[rows, k] of the scores' type. Each may be empty instead");
@@ -51,8 +41,8 @@ ffi::Error top_k(cudaStream_t stream, ffi::AnyBuffer scores, ffi::BufferR1<ffi::
 
   Problem problem = {};
   problem.scores = scores.untyped_data();
-  problem.starts = static_cast<const int32_t*>(data_or_null(starts));
-  problem.ends = static_cast<const int32_t*>(data_or_null(ends));
+  problem.starts = data_or_null(starts);
+  problem.ends = data_or_null(ends);
   problem.offsets = data_or_null(offsets);
   problem.values = data_or_null(*values);
   problem.indices = indices->untyped_data();
@@ -61,11 +51,8 @@ ffi::Error top_k(cudaStream_t stream, ffi::AnyBuffer scores, ffi::BufferR1<ffi::
   problem.k = indices->dimensions()[1];
   problem.by_score = by_score;
   problem.has_wide_indices = index_type == ffi::S64;
-  const cudaError_t error = launch(problem, {scratch->untyped_data(), scratch->size_bytes()}, stream);
-  if (error) {
-    return ffi::Error::Internal(std::string("top_k did not launch: ") + cudaGetErrorString(error));
-  }
-  return ffi::Error::Success();
+  return launch_error("top_k",
+                      launch(problem, {scratch->untyped_data(), scratch->size_bytes()}, stream));
 }
 
 }  // namespace

@@ -13,6 +13,10 @@ struct alignas(8) Candidate {
   uint32_t key, position;
 };
 
+inline __device__ bool beats(Candidate a, Candidate b) {
+  return (uint64_t{a.key} << 32 | b.position) > (uint64_t{b.key} << 32 | a.position);
+}
+
 struct Sum {
   uint32_t before, total;
 };
@@ -43,6 +47,18 @@ __device__ void for_each(uint4 v, Function f) {
   f(v.x), f(v.y), f(v.z), f(v.w);
 }
 
+inline __device__ uint32_t take_highest_bit(uint32_t& mask) {
+  uint32_t bit;
+  asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(mask));
+  mask ^= 1u << bit;
+  return bit;
+}
+
+inline __device__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 inline __device__ uint32_t warp_inclusive_sum(uint32_t x) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
@@ -55,17 +71,18 @@ inline __device__ uint32_t warp_inclusive_sum(uint32_t x) {
 }
 
 // Every thread of the block must make each call. Each call holds a barrier.
-template <uint32_t kThreadCount>
+template <uint32_t kThreadCount, bool kFilters = true>
 struct Block {
   static constexpr uint32_t kThreads = kThreadCount;
   static constexpr uint32_t kWarps = kThreads / 32;
   static constexpr uint32_t kBins = 4 * kThreads;
-  static constexpr uint32_t kMaxK = 8 * kThreads;
-  static constexpr uint32_t kCapacity = 14 * kThreads;  // 512 threads then fit in 99 KB.
+  static constexpr uint32_t kMaxK = kThreads < 512 ? 8 * kThreads : 4096;
+  static constexpr uint32_t kMaxFinalists = kThreads / 4;
+  static constexpr uint32_t kCapacity = kFilters ? 14 * kThreads : 4;  // 512 threads then fit in 99 KB.
 
   struct Shared {
     union {
-      uint4 chunk[4 * kThreads];
+      uint4 chunk[kFilters ? 4 * kThreads : 1];
       Candidate winners[kMaxK];
     };
     union {
@@ -73,12 +90,13 @@ struct Block {
         alignas(16) uint32_t keys[kCapacity], positions[kCapacity];
       } candidates;
       Candidate spare[kMaxK];
-      uint4 samples[7][kThreads];
+      uint4 samples[7][kFilters ? kThreads : 1];
     };
     alignas(16) uint32_t histogram[kBins + 4];  // Zero between uses. Bin kBins is never read.
     uint32_t finalists[32];
     uint4 announcement;
     uint2 partials[2][kWarps];
+    uint32_t marks[kFilters ? 1 : kThreads];
     uint32_t finalist_count;
     uint32_t published_count;
   };

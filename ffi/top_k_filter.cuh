@@ -133,10 +133,7 @@ class Filter {
       }
     } else {
       for (slot += own_count; mask;) {
-        uint32_t bit;
-        asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(mask));
-        mask ^= 1u << bit;
-        put(--slot, block.thread * kPerThread + bit);
+        put(--slot, block.thread * kPerThread + take_highest_bit(mask));
       }
     }
   }

@@ -5,6 +5,7 @@
 #include "top_k_cluster.cuh"
 #include "top_k_filter.cuh"
 #include "top_k_keys.cuh"
+#include "top_k_resident.cuh"
 #include "top_k_sort.cuh"
 
 namespace jax_dsa {
@@ -94,49 +95,77 @@ __device__ void write_values(Block& block, const Problem& problem, int64_t first
   }
 }
 
-template <typename Score, uint32_t kThreads>
-__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
-    top_k_kernel(const Problem problem, const Schedule schedule) {
-  using Bits = typename Score::Bits;
-  using Block = Block<kThreads>;
-  extern __shared__ uint4 memory[];
-  Block block(*reinterpret_cast<typename Block::Shared*>(memory));
-  const uint32_t k = problem.k;
-
+// The launch may overlap the kernel before, whose results are safe to read from here on.
+inline __device__ void wait_for_inputs(const Schedule& schedule) {
 #if __CUDA_ARCH__ >= 900
-  // The launch may overlap the kernel before, whose results are safe to read from here on.
-  if (schedule.trigger == 1) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
   if (schedule.trigger == 2) asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
 
-  // Window
+struct Span {
+  uint32_t start, length;
+};
+
+inline __device__ Span clipped_window(const Problem& problem) {
   const int32_t given_start = problem.starts ? problem.starts[blockIdx.x] : 0;
   const int32_t given_end = problem.ends ? problem.ends[blockIdx.x] : problem.columns;
   const int32_t end = max(min(given_end, problem.columns), 0);
-  uint32_t start = max(min(given_start, end), 0), length = end - start;
+  const uint32_t start = max(min(given_start, end), 0);
+  return {start, end - start};
+}
+
+template <typename Score>
+__device__ Window<Score> open_window(const Problem& problem, Span span) {
+  const auto* scores = static_cast<const typename Score::Bits*>(problem.scores);
+  return {scores + uint64_t{blockIdx.x} * uint32_t(problem.columns) + span.start, span.length};
+}
+
+template <typename Score, typename Block>
+__device__ void write_results(Block& block, const Problem& problem, uint32_t result_row, Span span,
+                              const Window<Score>& window) {
+  const int64_t first_slot = uint64_t{result_row} * problem.k;
+  if (problem.has_wide_indices) {
+    write_indices<uint64_t>(block, problem, first_slot, span.length, span.start - window.begin);
+  } else {
+    write_indices<uint32_t>(block, problem, first_slot, span.length, span.start - window.begin);
+  }
+  if (problem.values) write_values(block, problem, first_slot, span.length, window);
+}
+
+template <typename Block>
+__device__ typename Block::Shared& shared_memory() {
+  extern __shared__ uint4 memory[];
+  return *reinterpret_cast<typename Block::Shared*>(memory);
+}
+
+template <typename Score, uint32_t kThreads>
+__device__ void long_rows(const Problem& problem, const Schedule& schedule) {
+  using Block = Block<kThreads>;
+  Block block(shared_memory<Block>());
+  const uint32_t k = problem.k;
+  wait_for_inputs(schedule);
+
+  // Window
+  Span span = clipped_window(problem);
   if (__builtin_expect(schedule.parts > 1, false)) {
     // No share is below k, so that unused slots come only after all the real ones.
-    const uint32_t share = max(k, length / schedule.parts + 1);
-    start += min(blockIdx.z * share, length);
-    length = min(share, end - start);
+    const uint32_t share = max(k, span.length / schedule.parts + 1);
+    const uint32_t skipped = min(blockIdx.z * share, span.length);
+    span = {span.start + skipped, min(share, span.length - skipped)};
   }
-  const Bits* row = static_cast<const Bits*>(problem.scores) + uint64_t{blockIdx.x} * uint32_t(problem.columns);
-  const Window<Score> window(row + start, length);
-  const uint32_t blocks = length > Filter<Score, Block>::kPerChunk ? schedule.cluster_size : 1;
+  const Window<Score> window = open_window<Score>(problem, span);
+  const uint32_t blocks = span.length > Filter<Score, Block>::kPerChunk ? schedule.cluster_size : 1;
   if (blockIdx.y >= blocks) return;
 
   // Winners
-  uint32_t unsorted = length;
-  if (__builtin_expect(length > k, true)) {
+  uint32_t unsorted = span.length;
+  if (__builtin_expect(span.length > k, true)) {
     Cut cut;
     const uint32_t groups = find_candidates(block, window, k, schedule, blocks, cut);
-#if __CUDA_ARCH__ >= 900
-    if (schedule.trigger == 3) asm volatile("griddepcontrol.launch_dependents;");
-#endif
     if (groups) {
       Selection<Block> selection(block, groups);
-      const LastWinner bar = selection.find_last_winner(k, cut);
+      const LastWinner bar = selection.last_winner(k, cut);
       if (problem.by_score) {
         unsorted = selection.collect_ties_last(k, bar);
       } else {
@@ -146,27 +175,58 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   } else {
     const bool needs_keys = problem.values || problem.by_score;
 #pragma unroll 1
-    for (uint32_t i = block.thread; i < length; i += kThreads) {
+    for (uint32_t i = block.thread; i < span.length; i += kThreads) {
       const uint32_t position = window.begin + i;
       block.shared.winners[i] = {needs_keys ? window.key_at(position) : kNoKey, position};
     }
-    __syncthreads();
   }
 
   // Output
   if (blockIdx.y == 0) {
     if (problem.by_score && unsorted > 1) sort_winners(block, unsorted);
-    const int64_t first_slot = uint64_t{blockIdx.x * schedule.parts + blockIdx.z} * k;
-    if (problem.has_wide_indices) {
-      write_indices<uint64_t>(block, problem, first_slot, length, start - window.begin);
-    } else {
-      write_indices<uint32_t>(block, problem, first_slot, length, start - window.begin);
-    }
-    if (problem.values) write_values(block, problem, first_slot, length, window);
+    write_results(block, problem, blockIdx.x * schedule.parts + blockIdx.z, span, window);
   }
 #ifdef JAX_DSA_CLUSTERS
   if (blocks > 1) Cluster<Block>::wait();
 #endif
+}
+
+template <typename Score, uint32_t kThreads>
+__device__ void short_rows(const Problem& problem, const Schedule& schedule) {
+  using Block = Block<kThreads, false>;
+  Block block(shared_memory<Block>());
+  Candidate* const winners = block.shared.winners;
+  wait_for_inputs(schedule);
+
+  const Span span = clipped_window(problem);
+  const Window<Score> window = open_window<Score>(problem, span);
+  const uint32_t count = min(problem.k, span.length);
+  if (__builtin_expect(span.length > count, true)) {
+    ResidentRow<Score, Block>(block, window, schedule.is_guarded).select(count);
+  } else {
+#pragma unroll 1
+    for (uint32_t i = block.thread; i < count; i += kThreads) winners[i].position = window.begin + i;
+  }
+  if (problem.by_score || problem.values) {
+#pragma unroll 4
+    for (uint32_t i = block.thread; i < count; i += kThreads) {
+      winners[i].key = window.key_at(winners[i].position);
+    }
+    if (problem.by_score && count > 1) sort_winners(block, count);
+  }
+  write_results(block, problem, blockIdx.x, span, window);
+}
+
+template <typename Score, uint32_t kThreads>
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    long_rows_kernel(const Problem problem, const Schedule schedule) {
+  long_rows<Score, kThreads>(problem, schedule);
+}
+
+template <typename Score, uint32_t kThreads>
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    short_rows_kernel(const Problem problem, const Schedule schedule) {
+  short_rows<Score, kThreads>(problem, schedule);
 }
 
 }  // namespace jax_dsa

@@ -25,6 +25,17 @@ struct Keys {
     return key >= kZeroKey ? key - kZeroKey : kSign + kZeroKey - key;
   }
 
+  // Score i of a vector. Higher bits may follow it, which `key` and `value` ignore.
+  static __device__ uint32_t get(uint4 vector, uint32_t i) {
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+    return words[i * sizeof(Bits) / 4] >> i * 8 * sizeof(Bits) % 32;
+  }
+
+  static __device__ void put(uint4& vector, uint32_t i, uint32_t bits) {
+    uint32_t* words[] = {&vector.x, &vector.y, &vector.z, &vector.w};
+    *words[i * sizeof(Bits) / 4] |= bits << i * 8 * sizeof(Bits) % 32;
+  }
+
   static __device__ bool is_shared(uint32_t key) { return key == kZeroKey || key == kNanKey; }
 
   // A score has `key` or a higher one unless it is <= this bound. Below -inf comes a NaN.
@@ -33,6 +44,8 @@ struct Keys {
 
 // In each type, `exceeding` sets bit i unless score i of the four vectors is <= `bound`.
 struct Float32 : Keys<uint32_t, 0x7F800000> {
+  static __device__ float value(uint32_t bits) { return __uint_as_float(bits); }
+
   static __device__ uint32_t exceeding(const uint4 (&vectors)[4], uint32_t bound) {
     uint32_t mask = 0;
 #pragma unroll
@@ -52,6 +65,8 @@ struct Float32 : Keys<uint32_t, 0x7F800000> {
 // `Pair::exceeding` compares two packed scores, and fills each half with its answer.
 template <typename Pair, uint32_t kInfinity>
 struct Packed : Keys<uint16_t, kInfinity> {
+  static __device__ float value(uint32_t bits) { return Pair::low(bits); }
+
   static __device__ uint32_t exceeding(const uint4 (&vectors)[4], uint32_t bound) {
     uint32_t masks[2] = {};  // Even scores gather in the low halves, odd ones in the high halves.
 #pragma unroll
@@ -68,6 +83,12 @@ struct Packed : Keys<uint16_t, kInfinity> {
 };
 
 struct Float16Pair {
+  static __device__ float low(uint32_t pair) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(uint16_t(pair)));
+    return value;
+  }
+
   static __device__ uint32_t exceeding(uint32_t pair, uint32_t bounds) {
     uint32_t halves;
     asm("set.gtu.u32.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(pair), "r"(bounds));
@@ -76,6 +97,8 @@ struct Float16Pair {
 };
 
 struct BFloat16Pair {
+  static __device__ float low(uint32_t pair) { return __uint_as_float(pair << 16); }
+
   static __device__ uint32_t exceeding(uint32_t pair, uint32_t bounds) {
 #if __CUDA_ARCH__ >= 900
     uint32_t halves;

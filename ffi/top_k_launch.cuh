@@ -34,7 +34,7 @@ template <typename Score, uint32_t kThreads>
 class Launcher {
   static constexpr size_t kSharedBytes = sizeof(typename Block<kThreads>::Shared);
   static constexpr int64_t kPerChunk = Filter<Score, Block<kThreads>>::kPerChunk;
-  static constexpr auto kKernel = top_k_kernel<Score, kThreads>;
+  static constexpr auto kKernel = long_rows_kernel<Score, kThreads>;
   static_assert(kSharedBytes <= 99 * 1024, "every supported chip must be able to run this");
 
  public:
@@ -102,7 +102,7 @@ class Launcher {
     const size_t bytes = problem.rows * problem.columns * sizeof(typename Score::Bits);
     const bool is_guarded = (reinterpret_cast<uintptr_t>(problem.scores) | bytes) % sizeof(uint4);
     config.gridDim = dim3(problem.rows, cluster_size, parts);
-    const Schedule schedule = {cluster_size, parts, 512 * kThreads, is_guarded, 0, 2};
+    const Schedule schedule = {cluster_size, parts, 512 * kThreads, is_guarded, 2, 2};
     return cudaLaunchKernelEx(&config, kKernel, problem, schedule);
   }
 
@@ -137,23 +137,37 @@ class Launcher {
     if (!has_clusters(compiled.ptxVersion)) return cudaSuccess;
 
     JAX_DSA_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    cudaLaunchConfig_t config = {dim3(1, kMaxClusterSize), kThreads, kSharedBytes};
-    int largest;
-    JAX_DSA_TRY(cudaOccupancyMaxPotentialClusterSize(&largest, kKernel, &config));
-    for (int size = 2; size <= std::min(largest, JAX_DSA_MAX_CLUSTER_SIZE); ++size) {
+    for (int size = 2; size <= JAX_DSA_MAX_CLUSTER_SIZE; ++size) {
       cudaLaunchAttribute cluster = cluster_of(size);
-      config = {dim3(1, size), kThreads, kSharedBytes, nullptr, &cluster, 1};
-      JAX_DSA_TRY(cudaOccupancyMaxActiveClusters(&limits.resident_clusters[size], kKernel, &config));
+      const cudaLaunchConfig_t config = {dim3(1, size), kThreads, kSharedBytes, {}, &cluster, 1};
+      if (cudaOccupancyMaxActiveClusters(&limits.resident_clusters[size], kKernel, &config)) {
+        cudaGetLastError();  // The device refuses this size.
+        limits.resident_clusters[size] = 0;
+      }
     }
     return cudaSuccess;
   }
 };
 
+template <typename Score, uint32_t kThreads>
+cudaError_t launch_short(const Problem& problem, cudaStream_t stream) {
+  constexpr size_t kSharedBytes = sizeof(typename Block<kThreads, false>::Shared);
+  const auto kernel = short_rows_kernel<Score, kThreads>;
+  JAX_DSA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config = {dim3(problem.rows), kThreads, kSharedBytes, stream, &overlap, 1};
+  const size_t bytes = problem.rows * problem.columns * sizeof(typename Score::Bits);
+  const bool is_guarded = (reinterpret_cast<uintptr_t>(problem.scores) | bytes) % sizeof(uint4);
+  return cudaLaunchKernelEx(&config, kernel, problem, Schedule{1, 1, 0, is_guarded, 0, 2});
+}
+
 template <typename Score>
 cudaError_t launch_top_k(const Problem& problem, Scratch scratch, cudaStream_t stream) {
-  if (problem.columns <= 2048 && problem.k <= Block<128>::kMaxK) {
-    return Launcher<Score, 128>::run(problem, scratch, stream);
-  }
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(problem.scores) | problem.columns * sizeof(typename Score::Bits)) % sizeof(uint4) == 0;
+  const int64_t reach = int64_t{problem.columns} + (is_aligned ? 0 : Score::kPerVector - 1);
+  if (reach <= 2048 && problem.k <= Block<128>::kMaxK) return launch_short<Score, 128>(problem, stream);
+  if (reach <= 8192) return launch_short<Score, 512>(problem, stream);
   return Launcher<Score, 512>::run(problem, scratch, stream);
 }
 

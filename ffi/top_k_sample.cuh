@@ -112,11 +112,6 @@ class Sample {
     return block.announce(rank - 1 - before < count, own_end).x;
   }
 
-  static __device__ float reciprocal(float x) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
-
   static __device__ float square_root(float x) {
     asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -5,10 +5,6 @@
 
 namespace jax_dsa {
 
-inline __device__ bool beats(Candidate a, Candidate b) {
-  return (uint64_t{a.key} << 32 | b.position) > (uint64_t{b.key} << 32 | a.position);
-}
-
 // Merges runs of doubling width. Each entry finds its place by a search in the run beside its own.
 template <typename Block>
 __device__ void merge_sort(Block& block, uint32_t count) {

@@ -83,7 +83,7 @@ def _triton_status() -> str:
         return f"does not work: {NO_GPU}"
     try:
         require_triton("cuda")
-        from jax_dsa.kernels.launch import compute_capability
+        from jax_dsa._gpu import compute_capability
 
         compute_capability()
     except (Unavailable, Unsupported) as error:

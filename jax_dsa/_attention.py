@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 
 from jax_dsa import _checks
 from jax_dsa._dims import Dim, Shape, is_symbolic_dim
-from jax_dsa._errors import Unsupported
 from jax_dsa._quantize import Quantized
 from jax_dsa._row_op import (
     Implementation,
@@ -41,15 +40,6 @@ def on_gathered_products(run: Callable[..., Any]) -> list[Implementation]:
     return [Implementation("triton", load), xla(functools.partial(run, gathered))]
 
 
-def _fits_native(*, q: jax.Array, values: jax.Array | None, value_dim: int, **_: Any) -> bool:
-    """Keeps other shapes from building the library, or from warning that they cannot."""
-    try:
-        importlib.import_module("jax_dsa.ffi.attention").check_supported(q, values, value_dim)
-    except Unsupported:
-        return False
-    return True
-
-
 _ATTENTION = RowOp(
     "sparse_attention",
     Signature(
@@ -58,18 +48,17 @@ _ATTENTION = RowOp(
         lambda q, **_: {"out": q.dtype, "lse": jnp.float32},
         split=("t", "g", "h"),
     ),
-    [
-        native("attention.attention", library="sparse_mla", by_default=_fits_native),
-        triton("attention.attention"),
-        xla(reference.attention),
-    ],
+    [native("attention.attention"), triton("attention.attention"), xla(reference.attention)],
 )
 define_derivatives(
     _ATTENTION,
     operands=("q", "keys", "values", "sinks"),
     results=("out", "lse"),
     saved=("out", "lse"),
-    backward=on_gathered_products(reference.attention_backward),
+    backward=[
+        native("attention.attention_backward"),
+        *on_gathered_products(reference.attention_backward),
+    ],
 )
 
 

@@ -38,6 +38,7 @@ _OPERANDS = {
     "candidates": "t c",
 }
 _SCORERS_AND_SELECTORS = (
+    (native("decode.chunk_scorer"), _top_k.NATIVE),
     (native("indexer.chunk_scorer"), _top_k.NATIVE),
     (triton("indexer.chunk_scorer"), _top_k.NATIVE),
     (triton("indexer.chunk_scorer"), _top_k.TRITON),
@@ -86,7 +87,11 @@ define_derivatives(
 _TOP_K = RowOp(
     "indexer_top_k",
     _signature({"scores": jnp.float32, "indices": jnp.int32}, "t k", offsets="t"),
-    _on_keys(FUSED, *(joined(best_keys, *stages) for stages in _SCORERS_AND_SELECTORS)),
+    _on_keys(
+        native("decode.best_keys"),
+        FUSED,
+        *(joined(best_keys, *stages) for stages in _SCORERS_AND_SELECTORS),
+    ),
 )
 _CANDIDATES = RowOp(
     "indexer_candidates",
@@ -202,7 +207,7 @@ def indexer_candidates(
         implementation=implementation,
         **options,
     )
-    return Candidates(results["blocks"], block_size)
+    return Candidates(results["blocks"], block_size, is_sorted=True)
 
 
 def _checked(
@@ -231,7 +236,7 @@ def _checked(
         "weights": weights,
         "starts": _windows.per_row("starts", starts, rows),
         "ends": _windows.per_row("ends", ends, rows),
-        "candidates": _candidates.checked(candidates, rows, positions),
+        "candidates": _candidates.checked(candidates, rows),
     }
     budget = _checks.memory_budget(memory_budget)
     return operands, rows, {"n": positions, "d": channels, "memory_budget": budget}

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_dsa._candidates import kept
 from jax_dsa._chunks import Span, map_chunks
 from jax_dsa._dims import ceil_div
 from jax_dsa._pages import PagedKeys
@@ -115,7 +116,7 @@ def best_blocks(
             order="index",
             wanted=frozenset({"scores", "indices"}),
         )
-        return {"blocks": jnp.where(results["scores"] == -jnp.inf, -1, results["indices"])}
+        return {"blocks": kept(results["indices"], results["scores"] != -jnp.inf)}
 
     row_bytes = scorer.row_bytes + 4 * blocks + _slot_bytes(k)
     return map_chunks(select_chunk, rows, row_bytes, scorer.budget)

@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import triton
-import triton.language as tl
 
 from jax_dsa._dims import ceil_div, is_symbolic_dim
 from jax_dsa._errors import Unsupported
 from jax_dsa._slots import Slots
-from jax_dsa.kernels import gathered_tiles
+from jax_dsa.kernels import gathered_scores, gathered_tiles
 from jax_dsa.kernels.launch import launch
 from jax_dsa.kernels.tiles import check_vectors, has_large_shared_memory, tile_size
 
@@ -72,6 +71,35 @@ def weighted_sum(weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Arra
     )["out"]
 
 
+def scores(q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
+    return _launch(
+        gathered_scores.scores,
+        slots,
+        q,
+        inputs={"q": q, "weights": weights, "table": table},
+        outputs={"out": jax.ShapeDtypeStruct(slots.keys.shape, jnp.float32)},
+        **_whole_vectors(q),
+    )["out"]
+
+
+def score_gradients(
+    q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots, d_scores: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    results = _launch(
+        gathered_scores.score_gradients,
+        slots,
+        q,
+        inputs={"q": q, "weights": weights, "table": table, "d_scores": d_scores},
+        outputs={
+            "d_q": jax.ShapeDtypeStruct(q.shape, q.dtype),
+            "d_weights": jax.ShapeDtypeStruct(weights.shape, weights.dtype),
+            "d_dots": jax.ShapeDtypeStruct((*weights.shape, slots.keys.shape[1]), q.dtype),
+        },
+        **_whole_vectors(q),
+    )
+    return results["d_q"], results["d_weights"], results["d_dots"]
+
+
 def scatter(total: jax.Array, slots: Slots, terms: Sequence[tuple[Any, Any]]) -> jax.Array:
     (weights, vectors), (more_weights, more_vectors) = [*terms, (None, None)][:2]
     return _launch(
@@ -84,10 +112,28 @@ def scatter(total: jax.Array, slots: Slots, terms: Sequence[tuple[Any, Any]]) ->
             "more_weights": more_weights,
             "more_vectors": more_vectors,
         },
-        outputs={},
-        updates={"total": total},
+        outputs={"total": total},
         MORE_CHANNELS=0 if more_vectors is None else more_vectors.shape[-1],
+        num_stages=2,
     )["total"]
+
+
+def _whole_vectors(q: jax.Array) -> dict[str, int]:
+    """The settings of a kernel that keeps a row's vectors whole, and walks its slots."""
+    check_vectors(q)
+    heads, channels = q.shape[-2:]
+    if heads > 128 or channels > 256:
+        raise Unsupported(
+            f"its kernels take an indexer of 128 heads by 256 channels, got {heads} by {channels}"
+        )
+    return {
+        "row_tiles": 1,
+        "HEAD_TILE": tile_size(heads, 128),
+        "SLOT_TILE": 64 if has_large_shared_memory() else 32,
+        "CHANNEL_TILE": tile_size(channels, 256),
+        "num_warps": 8 if heads > 64 else 4,
+        "num_stages": 3,
+    }
 
 
 def _launch(
@@ -98,29 +144,25 @@ def _launch(
     inputs: dict[str, Any],
     **settings: Any,
 ) -> dict[str, jax.Array]:
-    """Runs a task for each tile of heads, and each tile of the slots or channels of the result."""
+    """Runs `row_tiles` tasks for each tile of heads: by default, one for each tile of slots."""
     check_vectors(vectors)
     rows, groups, heads, channels = vectors.shape
     slot_count, has_room = slots.keys.shape[1], has_large_shared_memory()
     if is_symbolic_dim(slot_count):
         raise Unsupported(f"indices must have a static number of slots, got {slot_count}")
     head_tile = tile_size(heads, 128 if has_room else 64)
-    settings = (
-        {
-            "HEAD_TILE": head_tile,
-            "SLOT_TILE": SLOT_MULTIPLE,
-            "CHANNEL_TILE": tile_size(channels, 64),
-            "num_warps": 8 if head_tile >= 64 else 4,
-            "num_stages": 4 if has_room else 2,
-        }
-        | settings
-        | TUNE.get(kernel.__name__, {})
-    )
+    defaults = {
+        "HEAD_TILE": head_tile,
+        "SLOT_TILE": SLOT_MULTIPLE,
+        "CHANNEL_TILE": tile_size(channels, 64),
+        "num_warps": 8 if head_tile >= 64 else 4,
+        "num_stages": 4 if has_room else 2,
+    }
+    settings = defaults | settings | TUNE.get(kernel.__name__, {})
+    row_tiles = settings.pop("row_tiles", slot_count // settings["SLOT_TILE"])
     if kernel is gathered_tiles.weighted_sum:
-        tiles = ceil_div(channels, settings["CHANNEL_TILE"])
-    else:
-        tiles = slot_count // settings["SLOT_TILE"]
-    tasks = rows * groups * ceil_div(heads, settings["HEAD_TILE"]) * tiles
+        row_tiles = ceil_div(channels, settings["CHANNEL_TILE"])
+    tasks = rows * groups * ceil_div(heads, settings["HEAD_TILE"]) * row_tiles
     return launch(
         kernel,
         tasks=tasks,

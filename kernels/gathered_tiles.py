@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_dsa.kernels.launch import read_size
-from jax_dsa.kernels.tiles import LOG2_E, load_tile, locate_heads, places, store_tile
+from jax_dsa.kernels.tiles import LOG2_E, load_tile, locate_heads, locate_keys, places, store_tile
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def dots(
         heads += row * (GROUPS * HEADS)
         start = task % TILES * SLOT_TILE
         if start < tl.load(lengths + row):
-            keys, has_key = _keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
+            keys, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
             sums = tl.zeros([HEAD_TILE, SLOT_TILE], tl.float32)
             for first in range(0, CHANNELS, CHANNEL_TILE):
                 vector = load_tile(vectors, heads, has_head, first, CHANNELS, CHANNEL_TILE)
@@ -73,7 +73,7 @@ def softmax_gradients(
         heads += row * (GROUPS * HEADS)
         start = task % TILES * SLOT_TILE
         if start < tl.load(lengths + row):
-            rows, has_key = _keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
+            rows, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
             logits = tl.zeros([HEAD_TILE, SLOT_TILE], tl.float32)
             d_weights = tl.zeros([HEAD_TILE, SLOT_TILE], tl.float32)
             for first in range(SHARED, CHANNELS, CHANNEL_TILE):
@@ -122,7 +122,7 @@ def weighted_sum(
         first = task % TILES * CHANNEL_TILE
         sums = tl.zeros([HEAD_TILE, CHANNEL_TILE], tl.float32)
         for start in range(0, tl.load(lengths + row), SLOT_TILE):
-            keys, has_key = _keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
+            keys, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
             weight = load_tile(weights, heads, has_head, start, SLOTS, SLOT_TILE)
             key = load_tile(table, keys, has_key, first, CHANNELS, CHANNEL_TILE)
             sums = tl.dot(weight, key, sums)
@@ -155,7 +155,7 @@ def scatter(
         heads += row * (GROUPS * HEADS)
         start = task % TILES * SLOT_TILE
         if start < tl.load(lengths + row):
-            keys, has_key = _keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
+            keys, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
             weight = load_tile(weights, heads, has_head, start, SLOTS, SLOT_TILE).T
             if more_weights is not None:
                 more_weight = load_tile(more_weights, heads, has_head, start, SLOTS, SLOT_TILE).T
@@ -170,12 +170,3 @@ def scatter(
                     sums = tl.dot(more_weight, more, sums)
                 pointers, exists = places(total, keys, has_key, first, CHANNELS, CHANNEL_TILE)
                 tl.atomic_add(pointers, sums, exists, sem="relaxed")
-
-
-@triton.jit
-def _keys(
-    slots: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, SLOT_TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The table's rows for a tile of slots, and which of those name a key."""
-    keys = tl.load(slots + tl.arange(0, SLOT_TILE))
-    return keys.to(tl.int64) * GROUPS + group, keys >= 0

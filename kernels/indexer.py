@@ -11,17 +11,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_dsa._candidates import count_columns
 from jax_dsa._chunks import Span, take
 from jax_dsa._dims import is_symbolic_dim
 from jax_dsa._errors import Unsupported
+from jax_dsa._gpu import compute_capability
 from jax_dsa._pages import stored
 from jax_dsa._quantize import Quantized, is_fp4
 from jax_dsa._xla.absent import is_candidate
 from jax_dsa._xla.indexer import ChunkScorer
 from jax_dsa.kernels.indexer_dense import dense_scores
 from jax_dsa.kernels.indexer_stream import stream_scores
-from jax_dsa.kernels.key_lookup import count_columns
-from jax_dsa.kernels.launch import compute_capability
 from jax_dsa.kernels.unpack import can_unpack, unpack_keys, unpack_queries, unpacked_bytes
 
 _FEW_QUERIES = 4  # A decode step has at most this many for each sequence.

@@ -12,10 +12,11 @@ import triton.language as tl
 
 from jax_dsa._chunks import Span
 from jax_dsa._dims import Dim, ceil_div, is_multiple, is_symbolic_dim, max_dim, min_dim
+from jax_dsa._gpu import compute_capability
 from jax_dsa._quantize import Quantized, factors, product_dtype
 from jax_dsa.kernels.head_sum import PRODUCT_TYPES, sum_heads
 from jax_dsa.kernels.key_lookup import first_entry_of
-from jax_dsa.kernels.launch import compute_capability, launch, read_size, read_window
+from jax_dsa.kernels.launch import launch, read_size, read_window
 
 type Vectors = jax.Array | Quantized
 

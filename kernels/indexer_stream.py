@@ -16,6 +16,7 @@ import triton.language as tl
 from jax_dsa._candidates import Candidates
 from jax_dsa._chunks import Span
 from jax_dsa._dims import ceil_div, is_symbolic_dim, max_dim, min_dim
+from jax_dsa._gpu import multiprocessors
 from jax_dsa._pages import stored
 from jax_dsa._quantize import Quantized, is_fp4, product_dtype
 from jax_dsa.kernels import fp4
@@ -27,7 +28,7 @@ from jax_dsa.kernels.key_lookup import (
     locate_tile,
     lookup_arguments,
 )
-from jax_dsa.kernels.launch import launch, multiprocessors, read_size
+from jax_dsa.kernels.launch import launch, read_size
 
 TUNE = {}
 _TILE_KEYS = 64
@@ -133,7 +134,6 @@ def stream_keys(
     ends: tl.tensor,
     page_table: tl.tensor,
     blocks: tl.tensor,
-    used: tl.tensor,
     first_entry: tl.tensor,
     entries: tl.tensor,
     rows: tl.tensor,
@@ -150,7 +150,7 @@ def stream_keys(
 ) -> None:
     rows, shares, columns = read_size(rows), read_size(shares), read_size(columns)
     positions, pages = read_size(positions), read_size(pages)
-    lookup = Lookup(starts, ends, page_table, blocks, used, first_entry, positions, pages, columns)
+    lookup = Lookup(starts, ends, page_table, blocks, first_entry, positions, pages, columns)
     operands = _Operands(q, q_scales, keys, key_scales, weights, scores, rows)
     QUERIES: tl.constexpr = TILING.QUERIES
     KEYS: tl.constexpr = TILING.KEYS

@@ -6,11 +6,10 @@ A column is a position, unless there are candidates. Then the columns list their
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_dsa._candidates import Candidates
+from jax_dsa._candidates import Candidates, count_columns
 from jax_dsa._chunks import Span
 from jax_dsa._dims import Dim, is_symbolic_dim
 from jax_dsa._errors import Unsupported
@@ -26,7 +25,6 @@ class Lookup(NamedTuple):
     ends: tl.tensor
     page_table: tl.tensor
     blocks: tl.tensor
-    used: tl.tensor
     first_entry: tl.tensor
     positions: tl.tensor
     pages: tl.tensor
@@ -50,7 +48,6 @@ def lookup_arguments(
         "ends": ends,
         "page_table": keys.page_table if is_paged else None,
         "blocks": candidates and candidates.blocks,
-        "used": candidates and used_columns(candidates),
         "first_entry": first_entry_of(keys, entries),
     }
     sizes = {"positions": keys.shape[1], "pages": pages, "columns": count_columns(keys, candidates)}
@@ -60,16 +57,6 @@ def lookup_arguments(
 
 def first_entry_of(keys: Any, entries: Span | None) -> jax.Array | None:
     return None if entries is None or entries.size == keys.shape[0] else entries.start
-
-
-def count_columns(keys: Any, candidates: Candidates | None) -> Dim:
-    return candidates.blocks.shape[2] * candidates.block_size if candidates else keys.shape[1]
-
-
-def used_columns(candidates: Candidates) -> jax.Array:
-    """The end of each row's last block."""
-    counts = jnp.arange(1, candidates.blocks.shape[2] + 1, dtype=jnp.int32)
-    return jnp.where(candidates.blocks < 0, 0, counts).max(2) * candidates.block_size
 
 
 def arrays_of(x: jax.Array | Quantized | PagedKeys) -> tuple[jax.Array, jax.Array | None]:
@@ -84,8 +71,8 @@ def arrays_of(x: jax.Array | Quantized | PagedKeys) -> tuple[jax.Array, jax.Arra
 def column_window(lookup: Lookup, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if lookup.blocks is None:
         return read_window(lookup.starts, lookup.ends, row, lookup.columns)
-    else:
-        return read_window(None, lookup.used, row, lookup.columns)
+    else:  # Candidates ascend, so no key's column lies beyond its position.
+        return read_window(None, lookup.ends, row, lookup.columns)
 
 
 @triton.jit
@@ -105,7 +92,7 @@ def locate(
         block = tl.load(blocks + column // BLOCK_SIZE, mask, other=0)
         position = block * BLOCK_SIZE + column % BLOCK_SIZE
         start, end = read_window(lookup.starts, lookup.ends, row, lookup.positions)
-        mask &= (position >= start) & (position < end)
+        mask &= (block >= 0) & (block <= end // BLOCK_SIZE) & (position >= start) & (position < end)
     if lookup.first_entry is not None:
         entry += tl.load(lookup.first_entry)
     if lookup.page_table is None:

@@ -12,9 +12,8 @@ import triton.language as tl
 
 from jax_dsa._dims import Dim, is_symbolic_dim
 from jax_dsa._errors import Unsupported
+from jax_dsa._gpu import compute_capability
 
-_HOPPER = 90
-_HOPPER_MULTIPROCESSORS = 132
 _SYMBOLIC_GRID = 4096
 _LARGEST_SIZE = 2**30  # Leaves room to step past the end in 32 bits.
 
@@ -61,25 +60,6 @@ def launch(
 
 def grid_size(tasks: Dim) -> int:
     return _SYMBOLIC_GRID if is_symbolic_dim(tasks) else min(tasks, _LARGEST_SIZE)
-
-
-def compute_capability() -> int:
-    """That of the first GPU. A machine that has none exports for Hopper."""
-    try:
-        device = jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
-        return _HOPPER
-    capability = int(device.compute_capability.replace(".", ""))
-    if capability < 80:
-        raise Unsupported(f"it needs compute capability 8.0, got {device.compute_capability}")
-    return capability
-
-
-def multiprocessors() -> int:
-    try:
-        return jax.local_devices(backend="cuda")[0].core_count
-    except RuntimeError:
-        return _HOPPER_MULTIPROCESSORS
 
 
 def _size_argument(size: Dim) -> int | jax.Array:

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from jax_dsa._dims import is_symbolic_dim
 from jax_dsa._errors import Unsupported
-from jax_dsa.kernels.launch import compute_capability
+from jax_dsa._gpu import compute_capability
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -84,3 +84,12 @@ def locate_heads(
     heads = task % HEAD_TILES * HEAD_TILE + tl.arange(0, HEAD_TILE)
     has_head = heads < HEADS if HEADS % HEAD_TILE else tl.full([HEAD_TILE], True, tl.int1)
     return (task // (HEAD_TILES * GROUPS)).to(tl.int64), group, group * HEADS + heads, has_head
+
+
+@triton.jit
+def locate_keys(
+    slots: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, SLOT_TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A table's rows for a tile of slots, and which of those name a key."""
+    keys = tl.load(slots + tl.arange(0, SLOT_TILE))
+    return keys.to(tl.int64) * GROUPS + group, keys >= 0

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from jax_dsa._dims import ceil_div, is_symbolic_dim
+from jax_dsa._gpu import multiprocessors
 from jax_dsa._pages import stored
 from jax_dsa._quantize import Quantized, is_fp4
 from jax_dsa.kernels import fp4
@@ -23,7 +24,7 @@ from jax_dsa.kernels.key_lookup import (
     locate_tile,
     lookup_arguments,
 )
-from jax_dsa.kernels.launch import launch, multiprocessors, read_size
+from jax_dsa.kernels.launch import launch, read_size
 
 _TILE = 64
 _PROGRAMS_PER_MULTIPROCESSOR = 16
@@ -123,7 +124,7 @@ def unpack_vectors(
 ) -> None:
     """`misfits` gets a mark for each vector of queries, and for each task's share of keys."""
     shares, count = read_size(shares), read_size(count)
-    lookup = Lookup(starts, ends, page_table, None, None, None, count, read_size(pages), count)
+    lookup = Lookup(starts, ends, page_table, None, None, count, read_size(pages), count)
     channel = tl.arange(0, 128)[None, :]
     for task in range(tl.program_id(0), read_size(entries) * shares, tl.num_programs(0)):
         entry = tl.cast(task // shares, tl.int64)

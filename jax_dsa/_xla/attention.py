@@ -73,8 +73,7 @@ def attention_backward(
         d_out: jax.Array,
         d_lse: jax.Array,
     ) -> tuple[Arrays, Arrays]:
-        kept = kept_from_sinks(lse, sinks)
-        d_log_out = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
+        kept, d_common, d_sinks = head_terms(sinks, out, lse, d_out, d_lse)
         weights, d_dots = products.softmax_gradients(
             q=q,
             keys=key_table,
@@ -83,16 +82,13 @@ def attention_backward(
             d_out=d_out,
             lse=lse,
             kept=kept,
-            d_common=d_lse - kept * d_log_out,
+            d_common=d_common,
             scale=scale,
         )
         terms = {"d_keys": [(d_dots, q)], "d_values": [(weights, d_out)]}
         if values is None:
             terms["d_keys"] += terms["d_values"]
-        results = {
-            "d_q": products.weighted_sum(d_dots, key_table, slots),
-            "d_sinks": jnp.where(lse == -jnp.inf, 0, (kept - 1) * d_log_out),
-        }
+        results = {"d_q": products.weighted_sum(d_dots, key_table, slots), "d_sinks": d_sinks}
         return (
             {name: x for name, x in results.items() if name in wanted},
             {name: scatter(total, slots, terms[name]) for name, total in totals.items()},
@@ -112,6 +108,15 @@ def attention_backward(
         + _vector_bytes(q, value_dim),
         memory_budget=memory_budget,
     )
+
+
+def head_terms(
+    sinks: jax.Array | None, out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each head: its keys' share, the gradient common to their weights, and its sink's."""
+    kept = kept_from_sinks(lse, sinks)
+    d_log_out = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
+    return kept, d_lse - kept * d_log_out, jnp.where(lse == -jnp.inf, 0, (kept - 1) * d_log_out)
 
 
 def masked_softmax(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:

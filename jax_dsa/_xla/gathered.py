@@ -60,6 +60,27 @@ def softmax_gradients(
     return jnp.where(has_key, kept * softmax, 0), jnp.where(has_key, d_dots, 0)
 
 
+def scores(q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
+    """The indexer's scores `[R, k]`, for one group. They are unspecified for padding."""
+    return head_sum(dots(q, table, slots), weights)[:, 0]
+
+
+def score_gradients(
+    q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots, d_scores: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradients of `q`, of `weights` and of `dots(q, table)`, given that of `scores`."""
+    products, has_key = dots(q, table, slots), slots.has_key[:, None, None]
+    d_scores = d_scores[:, None, None]
+    d_dots = jnp.where(has_key, d_scores * weights[..., None] * jnp.heaviside(products, 0.0), 0)
+    d_weights = jnp.where(has_key, d_scores * _relu(products), 0).sum(-1)
+    return weighted_sum(d_dots, table, slots), d_weights.astype(weights.dtype), d_dots
+
+
+def head_sum(products: jax.Array, weights: jax.Array) -> jax.Array:
+    """The indexer's scores `[..., n]` from its products `[..., H, n]`."""
+    return jnp.sum(weights[..., None] * _relu(products), axis=-2)
+
+
 def scatter(total: jax.Array, slots: Slots, terms: Sequence[Term]) -> jax.Array:
     """Adds to each slot's key the sum over heads of weights times vectors, for one or two terms.
 
@@ -104,6 +125,10 @@ def _gather(table: jax.Array, slots: Slots) -> jax.Array:
     if table.shape[0] == 0:
         return jnp.zeros((*slots.keys.shape, *table.shape[1:]), table.dtype)
     return table.at[slots.keys].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _relu(x: jax.Array) -> jax.Array:
+    return jnp.where(x <= 0, 0, x)  # A fused maximum drops NaNs on CPU.
 
 
 def einsum(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -37,9 +37,10 @@ def sparse_loss(
 
     def compare(slots: Slots, totals: Arrays, q: Any, index_q: Any, weights: Any) -> Any:
         logits = products.dots(q, merge_batch(keys), slots) * scale
-        target = masked_softmax(logits, slots.has_key[:, None, None])[0].mean((1, 2))
-        dots = products.dots(index_q[:, None], merge_batch(index_keys)[:, None], slots)
-        scores = _scores(dots[:, 0], weights)
+        target = _target(logits, masked_softmax(logits, slots.has_key[:, None, None])[1])
+        target = jnp.where(slots.has_key, target, 0)
+        index_table = merge_batch(index_keys)[:, None]
+        scores = products.scores(index_q[:, None], weights[:, None], index_table, slots)
         softmax, lse = masked_softmax(scores, slots.has_key)
         results = {
             "loss": _divergence(target, scores - lse[:, None], slots.has_key),
@@ -80,15 +81,8 @@ def sparse_loss_backward(
     scatter = gathered.ordered_scatter if deterministic else products.scatter
 
     def differentiate(slots: Slots, totals: Arrays, q: Any, weights: Any, d_scores: Any) -> Any:
-        dots, has_key = products.dots(q, table, slots), slots.has_key[:, None, None]
-        d_scores = d_scores[:, None, None]
-        d_dots = d_scores * weights[:, None, :, None] * jnp.heaviside(dots, 0.0)
-        d_dots = jnp.where(has_key, d_dots, 0).astype(products.weight_dtype(table))
-        d_weights = jnp.where(has_key, d_scores * _relu(dots), 0).sum(-1)
-        results = {
-            "d_index_q": products.weighted_sum(d_dots, table, slots)[:, 0],
-            "d_weights": d_weights[:, 0].astype(weights.dtype),
-        }
+        d_q, d_weights, d_dots = products.score_gradients(q, weights, table, slots, d_scores)
+        results = {"d_index_q": d_q[:, 0], "d_weights": d_weights[:, 0]}
         return (
             {name: x for name, x in results.items() if name in wanted},
             {name: scatter(total, slots, [(d_dots, q)]) for name, total in totals.items()},
@@ -97,11 +91,12 @@ def sparse_loss_backward(
     slots = padded(indices, products.SLOT_MULTIPLE)
     d_scores = padded(slopes * d_loss[..., None], products.SLOT_MULTIPLE)
     heads, channels = index_q.shape[2:]
-    slot_bytes = 8 * heads + 2 * (gathered if deterministic else products).slot_bytes(table)
+    slot_bytes = 2 * heads * jnp.dtype(products.weight_dtype(table)).itemsize + 12
+    slot_bytes += 2 * (gathered if deterministic else products).slot_bytes(table)
     results = for_each_chunk(
         differentiate,
         slots,
-        {"q": index_q[:, :, None], "weights": weights, "d_scores": d_scores},
+        {"q": index_q[:, :, None], "weights": weights[:, :, None], "d_scores": d_scores},
         keys=index_keys.shape[1],
         sums={"d_index_keys": index_keys} if "d_index_keys" in wanted else {},
         row_bytes=slots.shape[-1] * slot_bytes + 8 * heads * channels,
@@ -188,7 +183,7 @@ def _dense_tile(
     """Attention's logits `[B, T, G, H, n]`, the indexer's scores `[B, T, n]`, and which count."""
     logits = gathered.einsum("btghd,bngd->btghn", chunk["q"], keys) * scale
     dots = gathered.einsum("bthd,bnd->bthn", chunk["index_q"], index_keys)
-    scores = _scores(dots, chunk["weights"])
+    scores = gathered.head_sum(dots, chunk["weights"])
     visible = columns.is_new & inside(columns.positions, chunk["starts"], chunk["ends"])
     return logits, scores, jnp.broadcast_to(visible, scores.shape)
 
@@ -207,14 +202,6 @@ def _target(logits: jax.Array, lse: jax.Array) -> jax.Array:
     return jnp.exp(logits - lse[..., None]).mean((-3, -2))
 
 
-def _scores(dots: jax.Array, weights: jax.Array) -> jax.Array:
-    return jnp.sum(weights[..., None] * _relu(dots), axis=-2)
-
-
 def _divergence(target: jax.Array, log_softmax: jax.Array, mask: jax.Array) -> jax.Array:
     terms = target * (jnp.log(target) - log_softmax)
     return jnp.where(mask & (target != 0), terms, 0).sum(-1)
-
-
-def _relu(x: jax.Array) -> jax.Array:
-    return jnp.where(x <= 0, 0, x)  # A fused maximum drops NaNs on CPU.
