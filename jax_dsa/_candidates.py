@@ -63,10 +63,10 @@ def count_columns(keys: Any, candidates: Candidates | None) -> Dim:
 
 
 def kept(blocks: jax.Array, is_kept: jax.Array) -> jax.Array:
-    """Moves the kept ones of `blocks[..., C]` to the front, and fills up with -1."""
+    """Moves the kept ones of `blocks[B, T, C]` to the front, and fills up with -1."""
     places = jnp.where(is_kept, jnp.cumsum(is_kept, -1, jnp.int32) - 1, blocks.shape[-1])
-    unused = jnp.full_like(blocks, -1)
-    return jnp.put_along_axis(unused, places, blocks, -1, inplace=False, mode="drop")
+    place = jax.vmap(jax.vmap(lambda row, at: jnp.full_like(row, -1).at[at].set(row, mode="drop")))
+    return place(blocks, places)
 
 
 def _negative_last(blocks: jax.Array) -> jax.Array:

@@ -1,42 +1,26 @@
 """Selection and scoring over a mesh: eight host devices, or whatever GPUs there are."""
 
-import math
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
 import jax_dsa
 from tests import inputs, oracle, programs
+from tests.meshes import make_mesh, modes, sharded
 
 # Triton's interpreter runs in a callback, which cannot be partitioned.
 pytestmark = [
     pytest.mark.implementations("xla", "triton", "native", native_on_cpu=True),
     pytest.mark.large,
 ]
-modes = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 
 ROWS, BATCH = P("batch", "rows"), P("batch")
-
-
-def make_mesh(mode):
-    devices = math.gcd(jax.device_count(), 8)
-    shape = min(devices, 2), max(devices // 2, 1)
-    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
-    return jax.make_mesh(shape, ("batch", "rows"), (kind, kind))
-
-
-def sharded(mode, f, operands, in_specs, out_specs):
-    """`f` and its operands, spread over a mesh in one of JAX's three ways."""
-    mesh = make_mesh(mode)
-    if mode == "shard_map":
-        f = jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=True)
-    return f, jax.device_put(tuple(operands), tuple(NamedSharding(mesh, s) for s in in_specs))
 
 
 @modes
