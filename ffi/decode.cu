@@ -1,6 +1,6 @@
 // The XLA FFI handler of a decode step. docs/decoding.md gives the format of the call.
 //
-// It launches the scorer, the top-k and the resolver itself, so that each can start early.
+// It launches both the scorer and the top-k, so that the second can start early.
 
 #include "decode_launch.cuh"
 #include "decode_resolve.cuh"
@@ -29,7 +29,7 @@ Vectors to_vectors(ffi::AnyBuffer values, ffi::AnyBuffer scales) {
 }
 
 cudaError_t select(const Problem& problem, const Choice& choice, Scratch scratch,
-                   cudaStream_t stream, bool resolves) {
+                   cudaStream_t stream) {
   jax_dsa::Problem top_k = {};
   top_k.scores = problem.scores;
   top_k.starts = problem.blocks ? nullptr : problem.starts;
@@ -41,9 +41,7 @@ cudaError_t select(const Problem& problem, const Choice& choice, Scratch scratch
   top_k.columns = problem.columns;
   top_k.k = choice.k;
   top_k.by_score = choice.by_score;
-  const cudaError_t error = launch_top_k<Float32>(top_k, scratch, stream);
-  if (error || !(problem.page_table || problem.blocks) || !resolves) return error;
-  return launch_early(resolve_kernel, top_k.rows, kResolveThreads, 0, stream, problem, choice);
+  return TopK<Float32, Resolver>(stream, scratch, {problem, choice}).launch(top_k);
 }
 
 ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::AnyBuffer q_scales,
@@ -64,13 +62,15 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
   const bool is_paged = page_table.element_count();
   const int64_t positions = is_paged ? page_table.dimensions()[1] * page_size : page_size;
   const int64_t columns = blocks.element_count() ? blocks.element_count() / rows * block_size : positions;
+  const int64_t sizes = kTileKeys | page_size | (blocks.element_count() ? block_size : 0);
+  const int64_t run_keys = sizes & -sizes;
   const ffi::DataType weight_type = weights.element_type();
   if ((heads != 32 && heads != 64) || k > kMaxK || (is_paged && !is_power_of_two(page_size)) ||
-      !is_power_of_two(block_size) || pages * page_size > INT32_MAX ||
+      !is_power_of_two(block_size) || run_keys < kShortestRun || pages * page_size > INT32_MAX ||
       std::max({rows, positions, columns, block_size}) > kLargestSize) {
     return ffi::Error::InvalidArgument(
-        "decode takes 32 or 64 heads, pages and blocks of 2^i keys, at most 2^30 queries and keys "
-        "for each, and k up to " + std::to_string(kMaxK));
+        "decode takes 32 or 64 heads, pages and blocks of 8 * 2^i keys, from 8 to 2^30 keys in "
+        "eights, at most 2^30 queries, and k up to " + std::to_string(kMaxK));
   }
   if ((weight_type != ffi::F32 && weight_type != ffi::BF16 && weight_type != ffi::F16) ||
       weights.element_count() != rows * heads || !is_empty_or_holds(starts, rows) ||
@@ -98,6 +98,7 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
   problem.pages = pages;
   problem.page_bits = __builtin_ctzll(page_size);
   problem.block_bits = __builtin_ctzll(block_size);
+  problem.run_bits = __builtin_ctzll(run_keys);
   Tune tune;
   if (tuning & 1) tune.trigger = 0;
   if (tuning & 2) tune.once = 0;
@@ -107,7 +108,7 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
   if (!error && k) {
     const Choice choice = {data_or_null(offsets), data_or_null(*values), indices->typed_data(),
                            static_cast<int>(k), by_score};
-    error = select(problem, choice, {scratch->untyped_data(), scratch->size_bytes()}, stream, !(tuning & 4));
+    error = select(problem, choice, {scratch->untyped_data(), scratch->size_bytes()}, stream);
   }
   return launch_error("decode", error);
 }

@@ -17,6 +17,7 @@ from jax_dsa.ffi import load, top_k
 
 TUNING = 0
 _FEW_QUERIES = 8  # More than these repay a scorer that keeps them and shares the keys.
+_RUN = 8  # The fewest neighbouring keys that the kernel copies at once.
 _LARGEST_SIZE = 2**30
 
 
@@ -53,9 +54,11 @@ def _check_call(q: Any, keys: Any, candidates: Candidates | None) -> None:
     if heads not in (32, 64) or channels != 128:
         raise Unsupported(f"q must have 32 or 64 heads of 128 channels, got {heads} of {channels}")
     groups, group_size, _ = vectors.shape
-    sizes = 1 if vectors is keys else group_size, candidates.block_size if candidates else 1
-    if not all(map(_is_power_of_two, sizes)):
-        raise Unsupported(f"the page size and block size must be powers of two, got {sizes}")
+    if vectors is keys and (is_symbolic_dim(group_size) or group_size % _RUN):
+        raise Unsupported(f"keys without pages must be a multiple of {_RUN}, got {group_size}")
+    sizes = _RUN if vectors is keys else group_size, candidates.block_size if candidates else _RUN
+    if not all(map(_is_whole_runs, sizes)):
+        raise Unsupported(f"pages and blocks must be powers of two from {_RUN}, got {sizes}")
     counts = entries * rows, groups * group_size, keys.shape[1], count_columns(keys, candidates)
     for count in counts:
         if not is_symbolic_dim(count) and not 0 < count <= _LARGEST_SIZE:
@@ -63,8 +66,8 @@ def _check_call(q: Any, keys: Any, candidates: Candidates | None) -> None:
     load("decode", "cuda")
 
 
-def _is_power_of_two(size: Dim) -> bool:
-    return not is_symbolic_dim(size) and size.bit_count() == 1
+def _is_whole_runs(size: Dim) -> bool:
+    return not is_symbolic_dim(size) and size.bit_count() == 1 and size >= _RUN
 
 
 def _score(keys: Any, entries: Span, **rows: Any) -> jax.Array:

@@ -12,29 +12,31 @@ __device__ inline float power_of_two(uint32_t scale) {
   return __uint_as_float(max(scale << 23, 1u << 22));
 }
 
-// A vector's four scale bytes, as seen from one of its blocks.
-struct BlockScale {
-  uint32_t own, largest;
+__device__ inline uint32_t byte_of(uint32_t word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
 
-  __device__ BlockScale(uint32_t bytes, int block) {
-    own = __byte_perm(bytes, 0, 0x4440 + block);
-    largest = __vimax3_u32(max(bytes, bytes << 8), bytes << 16, bytes << 24) >> 24;
+// A vector's four scale bytes.
+struct VectorScale {
+  static constexpr uint32_t kWidestSpread = 11, kQueryRange = 48;
+  uint32_t largest, spread;
+
+  __device__ explicit VectorScale(uint32_t bytes) {
+    const uint32_t a = byte_of(bytes, 0), b = byte_of(bytes, 1);
+    const uint32_t c = byte_of(bytes, 2), d = byte_of(bytes, 3);
+    largest = max(max(a, b), max(c, d));
+    spread = largest - min(min(a, b), min(c, d));
   }
-
-  __device__ uint32_t drop() const { return largest - own; }
 
   // What the FP8 values of `narrow` are to be multiplied by.
   __device__ float of_vector() const { return power_of_two(largest) * (1.f / 64); }
 
-  __device__ bool misfits_key() const { return drop() > kWidestSpread || largest > 252; }
+  __device__ bool misfits_key() const { return spread > kWidestSpread || largest > 252; }
 
+  // As far as one block's `codes` show.
   __device__ bool misfits_query(uint4 codes) const {
     const bool has_values = (codes.x | codes.y | codes.z | codes.w) & 0x77777777;
-    return drop() > kWidestSpread || largest > 127 + kQueryRange ||
+    return spread > kWidestSpread || largest > 127 + kQueryRange ||
            (largest < 127 - kQueryRange && has_values);
   }
-
-  static constexpr uint32_t kWidestSpread = 11, kQueryRange = 48;
 };
 
 // The bytes that the four lowest codes name in a table of eight. A negative code gives zero.
@@ -43,10 +45,9 @@ __device__ inline uint32_t look_up(uint32_t low, uint32_t high, uint32_t codes) 
   return codes;
 }
 
-// A block's 32 codes as FP8, four to a word.
-__device__ inline void narrow(uint4 codes, BlockScale scale, uint32_t (&words)[8]) {
+// A block's 32 codes as FP8, four to a word. Its scale lies `drop` below the vector's largest.
+__device__ inline void narrow(uint4 codes, uint32_t drop, uint32_t (&words)[8]) {
   // The bytes for 0, 0.5, 1, 1.5 and for 2, 3, 4, 6; then half those of -0 to -6.
-  const uint32_t drop = scale.drop();
   const uint32_t small = 0x6C686000 - drop * 0x08080800, large = 0x7C787470 - drop * 0x08080808;
   const uint32_t minus_small = 0x76747040 - drop * 0x04040400;
   const uint32_t minus_large = 0x7E7C7A78 - drop * 0x04040404;

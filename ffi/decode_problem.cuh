@@ -4,11 +4,14 @@
 
 #pragma once
 
+#include <cuda.h>
+
 #include <cstdint>
 
 namespace jax_dsa::decode {
 
 constexpr int kChannels = 128;
+constexpr int kShortestRun = 8;
 constexpr unsigned kWholeWarp = ~0u;
 
 // FP8 values with a float32 scale, or FP4 codes with four scale bytes.
@@ -28,10 +31,11 @@ struct Problem {
   float* scores;
   int entries, queries;  // A row is one query of one entry.
   int positions, columns, pages;
-  int page_bits, block_bits;
+  int page_bits, block_bits, run_bits;
+  CUtensorMap key_map;  // For FP8 keys. Its box is a run.
 };
 
-struct Window {
+struct alignas(8) Window {
   int start, end;
 
   __device__ bool is_empty() const { return start >= end; }
@@ -47,6 +51,12 @@ __device__ inline Window column_window(const Problem& problem, int row) {
   return clipped(problem.blocks ? nullptr : problem.starts, problem.ends, row, problem.columns);
 }
 
+// Keys that lie side by side from `slot` on, and those of their columns that count.
+struct Run {
+  int slot;
+  Window present;
+};
+
 // Finds the keys of one row, or of neighbouring rows that have no candidates.
 class KeyFinder {
  public:
@@ -61,11 +71,15 @@ class KeyFinder {
 
   // -1 outside the window.
   __device__ int position(int column) const {
-    if (!blocks_) return columns_.holds(column) ? column : -1;
-    const int bits = problem_.block_bits;
-    const uint32_t block = columns_.holds(column) ? blocks_[column >> bits] : -1;
-    const int position = block << bits | column & (1 << bits) - 1;
-    return block <= problem_.positions >> bits && visible_.holds(position) ? position : -1;
+    const int found = columns_.holds(column) ? any_position(column) : -1;
+    return visible_.holds(found) ? found : -1;
+  }
+
+  // With no key in it, a run stands on slot 0.
+  __device__ Run run(int column, int size) const {
+    const int first = column < columns_.end ? any_position(column) : -1, first_slot = slot(first);
+    if (first_slot < 0 || visible_.is_empty()) return {};
+    return {first_slot, {column + max(visible_.start - first, 0), column + min(visible_.end - first, size)}};
   }
 
   // The key's row in its array, or -1 if there is none.
@@ -78,18 +92,18 @@ class KeyFinder {
   }
 
  private:
+  __device__ int any_position(int column) const {
+    if (!blocks_) return column;
+    const int bits = problem_.block_bits;
+    const uint32_t block = blocks_[column >> bits];
+    const int position = block << bits | column & (1 << bits) - 1;
+    return block <= problem_.positions >> bits && position < problem_.positions ? position : -1;
+  }
+
   const Problem& problem_;
   Window columns_, visible_;
   int entry_;
   const int32_t* blocks_ = nullptr;
 };
-
-// A kernel may start while the one before it still runs. It must wait before it reads that one's
-// results, or writes anything.
-__device__ inline void wait_for_earlier_kernels() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace jax_dsa::decode

@@ -9,7 +9,7 @@
 
 namespace jax_dsa::decode {
 
-constexpr int kThreads = hopper::kWarpgroup;
+constexpr int kScoringThreads = hopper::kWarpgroup;
 
 __device__ inline float load_weight(const Problem& problem, int64_t head) {
   if (problem.weight_type == WeightType::kFloat32) {
@@ -47,10 +47,10 @@ struct QueryBlock {
 // As FP8, in dealt order if it is to meet FP4 keys. Returns whether this thread met a misfit.
 template <int kHeads, bool kIsDealt>
 __device__ inline bool load_query(const Problem& problem, int row, uint8_t* tile, float* weights) {
-  QueryBlock blocks[kHeads * 4 / kThreads];
+  QueryBlock blocks[kHeads * 4 / kScoringThreads];
 #pragma unroll
-  for (int i = 0; i < kHeads * 4 / kThreads; ++i) {
-    blocks[i] = QueryBlock(problem, int64_t{row} * kHeads, i * kThreads + threadIdx.x);
+  for (int i = 0; i < kHeads * 4 / kScoringThreads; ++i) {
+    blocks[i] = QueryBlock(problem, int64_t{row} * kHeads, i * kScoringThreads + threadIdx.x);
   }
   bool misfits = false;
 #pragma unroll
@@ -61,10 +61,10 @@ __device__ inline bool load_query(const Problem& problem, int row, uint8_t* tile
 #pragma unroll
       for (int i = 0; i < 8; ++i) words[i] = x.word(i);
       if (problem.q.is_fp4) {
-        const BlockScale block_scale(x.scale, x.block);
-        narrow(x.parts[0], block_scale, words);
-        scale = block_scale.of_vector();
-        misfits |= block_scale.misfits_query(x.parts[0]);
+        const VectorScale whole(x.scale);
+        narrow(x.parts[0], whole.largest - byte_of(x.scale, x.block), words);
+        scale = whole.of_vector();
+        misfits |= whole.misfits_query(x.parts[0]);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -89,9 +89,9 @@ __device__ inline bool load_wide_query(const Problem& problem, int row, uint8_t*
   const bool is_fp4 = problem.q.is_fp4;
   bool misfits = false;
 #pragma unroll 1
-  for (int item = threadIdx.x; item < kHeads * 4; item += kThreads) {
+  for (int item = threadIdx.x; item < kHeads * 4; item += kScoringThreads) {
     const QueryBlock x(problem, int64_t{row} * kHeads, item);
-    const BlockScale scale(x.scale, x.block);
+    const uint32_t scale = byte_of(x.scale, x.block);
     uint8_t* panel = panels + x.block / 2 * hopper::kPanelBytes;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
@@ -99,9 +99,9 @@ __device__ inline bool load_wide_query(const Problem& problem, int row, uint8_t*
       narrow_pair.__x = x.word(i / 2) >> i % 2 * 16;
       const __nv_bfloat162_raw pair = __float22bfloat162_rn(static_cast<float2>(narrow_pair));
       reinterpret_cast<uint32_t*>(panel + hopper::swizzled(x.head, x.block % 2 * 4 + i / 4))[i % 4] =
-          is_fp4 ? widen(x.word(i / 4) >> i % 4 * 8, scale.own) : pair.y << 16 | pair.x;
+          is_fp4 ? widen(x.word(i / 4) >> i % 4 * 8, scale) : pair.y << 16 | pair.x;
     }
-    misfits |= is_fp4 && scale.misfits_query(x.parts[0]);
+    misfits |= is_fp4 && VectorScale(x.scale).misfits_query(x.parts[0]);
     weights[weight_place(x.head)] = is_fp4 ? x.weight : x.weight * __uint_as_float(x.scale);
   }
   hopper::publish_to_products();

@@ -1,8 +1,8 @@
-// Turns the columns that the top-k chose into positions, and keeps absent keys out of them.
+// Amends the top-k: turns the columns that it chose into positions, and keeps absent keys out.
 //
-// An absent key scores -inf, so it is chosen only if fewer than k keys score more. A block takes one
-// row. If it finds an absent key, it walks the row again, and takes the keys that score more and
-// then the first keys that are present.
+// An absent key scores -inf, so it is chosen only if fewer than k keys score more. The block that
+// finds one walks its row again, and takes the keys that score more and then the first keys that
+// are present.
 
 #pragma once
 
@@ -11,8 +11,6 @@
 #include "decode_problem.cuh"
 
 namespace jax_dsa::decode {
-
-constexpr int kResolveThreads = 512;
 
 // The top-k's results, which are changed in place. It has added the offsets to the columns.
 struct Choice {
@@ -25,7 +23,7 @@ struct Choice {
 
 // How many threads before this one have `is_set`. All of them are added to `total`.
 __device__ inline int count_before(bool is_set, int& total) {
-  __shared__ int warp_counts[kResolveThreads / 32];
+  __shared__ int warp_counts[32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const uint32_t votes = __ballot_sync(kWholeWarp, is_set);
   if (lane == 0) warp_counts[warp] = __popc(votes);
@@ -35,28 +33,35 @@ __device__ inline int count_before(bool is_set, int& total) {
   return before + __popc(votes & (1u << lane) - 1);
 }
 
-__device__ inline bool misses_a_page(const Problem& problem, const KeyFinder& finder, Window window) {
-  const int bits = problem.page_bits, last = window.end - 1 >> bits;
-  bool misses = false;
-#pragma unroll 4
-  for (int page = (window.start >> bits) + threadIdx.x; page <= last; page += kResolveThreads) {
-    misses |= finder.slot(page << bits) < 0;
-  }
-  return __syncthreads_or(misses);
-}
+struct Resolver {
+  Problem problem;
+  Choice choice;
 
-__global__ void __launch_bounds__(kResolveThreads)
-    resolve_kernel(const __grid_constant__ Problem problem, const Choice choice) {
   // The scorer has already waited for whatever made the operands.
-  let_next_kernel_start();
+  __device__ bool is_needed() const {
+    if (problem.blocks || !problem.page_table) return problem.blocks;
+    const int row = blockIdx.x, bits = problem.page_bits;
+    const Window window = column_window(problem, row);
+    if (window.is_empty()) return false;
+    const KeyFinder finder(problem, row / problem.queries, row, window);
+    bool misses_a_page = false;
+#pragma unroll 4
+    for (int page = (window.start >> bits) + threadIdx.x; page <= window.end - 1 >> bits;
+         page += blockDim.x) {
+      misses_a_page |= finder.slot(page << bits) < 0;
+    }
+    return __syncthreads_or(misses_a_page);
+  }
+
+  __device__ void operator()() const;
+};
+
+__device__ inline void Resolver::operator()() const {
   const int row = blockIdx.x;
   const Window window = column_window(problem, row);
+  if (window.is_empty()) return;
   const KeyFinder finder(problem, row / problem.queries, row, window);
-  const bool is_final = window.is_empty() || !problem.blocks && !misses_a_page(problem, finder, window);
   const uint32_t offset = choice.offsets ? choice.offsets[row] : 0;
-  wait_for_earlier_kernels();
-  if (is_final) return;
-
   const volatile float* scores = problem.scores + int64_t{row} * problem.columns;
   int32_t* indices = choice.indices + int64_t{row} * choice.k;
   const auto put = [&](int place, int index, float value) {
@@ -66,7 +71,7 @@ __global__ void __launch_bounds__(kResolveThreads)
   const int chosen = min(choice.k, window.end - window.start);
   int above = 0;
   bool has_absent = false;
-  for (int first = 0; first < chosen; first += kResolveThreads) {
+  for (int first = 0; first < chosen; first += blockDim.x) {
     const int place = first + threadIdx.x;
     bool is_above = false;
     if (place < chosen) {
@@ -80,7 +85,7 @@ __global__ void __launch_bounds__(kResolveThreads)
   if (above == chosen || !__syncthreads_or(has_absent)) return;
 
   int lowest = 0, filled = choice.by_score ? above : 0;  // Best first, the others keep their places.
-  for (int first = window.start; first < window.end; first += kResolveThreads) {
+  for (int first = window.start; first < window.end; first += blockDim.x) {
     const int column = first + threadIdx.x, position = finder.position(column);
     const bool is_present = finder.slot(position) >= 0;
     const float score = is_present ? scores[column] : 0;
@@ -90,7 +95,7 @@ __global__ void __launch_bounds__(kResolveThreads)
     const int place = next + count_before(is_kept, filled);
     if (is_kept) put(place, position + offset, score);
   }
-  for (int place = filled + threadIdx.x; place < chosen; place += kResolveThreads) {
+  for (int place = filled + threadIdx.x; place < chosen; place += blockDim.x) {
     put(place, -1, -INFINITY);
   }
 }

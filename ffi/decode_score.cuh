@@ -1,99 +1,52 @@
 // The scorer of a decode step, whose cost is reading the keys.
 //
-// A block is one warpgroup. Each warp looks up 16 keys of every tile, streams them through a ring of
-// its own, and hands them to the tensor cores from registers. Absent keys score -inf.
+// A block is a warpgroup that scores and a warp that fetches. Each scoring warp hands 16 keys of
+// every tile to the tensor cores from registers. Absent keys score -inf.
 
 #pragma once
 
 #include <cmath>
 
-#include "decode_share.cuh"
+#include "decode_query.cuh"
+#include "decode_ring.cuh"
 
 namespace jax_dsa::decode {
 
-__device__ inline uint32_t shared_address(const void* x) { return __cvta_generic_to_shared(x); }
+constexpr int kBlockThreads = kScoringThreads + 32;
 
-__device__ inline uint64_t cache_policy(bool is_read_once) {
-  uint64_t early, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(early));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return is_read_once ? early : normal;
-}
-
-// Starts a copy from the key in `slot`, whose rows have `kStride` bytes. No key gives zeros.
-template <int kBytes, int kStride>
-__device__ inline void copy_from_key(void* to, const void* first_row, int slot, uint64_t policy) {
-  const void* from = static_cast<const uint8_t*>(first_row) + int64_t{slot} * kStride;
-  if constexpr (kBytes == 16) {
-    asm volatile(
-        "{ .reg .pred absent; setp.lt.s32 absent, %2, 0;\n"
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(
-            shared_address(to)),
-        "l"(from), "r"(slot), "l"(policy)
-        : "memory");
-  } else {
-    asm volatile(
-        "{ .reg .pred absent; setp.lt.s32 absent, %2, 0;\n"
-        "cp.async.ca.shared.global [%0], [%1], 4, absent; }" ::"r"(shared_address(to)),
-        "l"(from), "r"(slot)
-        : "memory");
-  }
-}
-
-template <int kHeads, bool kFp4, int kStages, int kSegmentTiles>
+template <int kHeads, bool kFp4, int kStages>
 class Scorer {
-  static constexpr int kKeyBytes = kFp4 ? kChannels / 2 : kChannels;
+  using Ring = Ring<kFp4, kStages>;
+  static constexpr int kBarrier = 1;
+  static constexpr int kSegmentTiles = 32;  // A misfit makes this many tiles slow.
 
  public:
   struct alignas(1024) Shared {
-    uint8_t keys[kStages][kTileKeys * kKeyBytes];
-    uint32_t scales[kStages][kTileKeys];
-    int32_t slots[kSegmentTiles][kTileKeys];
-    float weights[kMostQueries + 1][kHeads];  // The last are those of a wide query.
-    Plan plan;
+    uint8_t wide_query[kFp4 ? 2 * hopper::kPanelBytes : 1024];
+    Ring ring;
+    float weights[kMostQueries + 1][kHeads];  // The last are those of the wide query.
   };
   using QueryTile = uint8_t[kHeads * kChannels];  // A bundle's lie after `Shared`.
 
-  __device__ Scorer(const Problem& problem, const Schedule& schedule, Shared& shared)
-      : problem_(problem), shared_(shared), policy_(cache_policy(schedule.is_read_once)) {}
+  __device__ Scorer(const Problem& problem, Shared& shared) : problem_(problem), shared_(shared) {}
 
   __device__ void score(const Bundle& bundle, int first_tile, int end_tile) {
-    const KeyFinder finder(problem_, bundle.entry, bundle.first_row, bundle.columns);
-    bool has_misfit_query = false;
-    for (int first = first_tile; first < end_tile; first += kSegmentTiles) {
-      const int tiles = min(end_tile - first, kSegmentTiles);
-      look_up(finder, first * kTileKeys, tiles);
-#pragma unroll 1
-      for (int tile = 0; tile < kStages; ++tile) request(tile, tile, tiles);
-      if (first == first_tile) has_misfit_query = load_queries(bundle);
-      const bool has_misfit_key = stream(bundle, first * kTileKeys, tiles);
-      if constexpr (kFp4) {
-        if (__syncthreads_or(has_misfit_query || has_misfit_key)) {
-          score_misfits(bundle, first * kTileKeys, tiles);
-        }
+    const bool has_misfit_query = load_queries(bundle);
+    if constexpr (kFp4) {
+      for (int first = first_tile; first < end_tile; first += kSegmentTiles) {
+        const int end = min(first + kSegmentTiles, end_tile);
+        const bool has_misfit_key = stream(bundle, first, end);
+        if (any(has_misfit_query || has_misfit_key)) score_misfits(bundle, first, end);
       }
+    } else {
+      stream(bundle, first_tile, end_tile);
+      sync();  // The next bundle's queries may now replace these.
     }
   }
 
  private:
-  __device__ void look_up(const KeyFinder& finder, int first_column, int tiles) {
-    constexpr int kInFlight = 4;
-    const int key = warp_key_ + lane_ % 16;
-    __syncwarp();
-#pragma unroll 1
-    for (int first = lane_ / 16; first < tiles; first += 2 * kInFlight) {
-      int found[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        found[i] = finder.position(first_column + (first + 2 * i) * kTileKeys + key);
-      }
-#pragma unroll
-      for (int& position : found) position = finder.slot(position);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) shared_.slots[first + 2 * i][key] = found[i];
-    }
-    __syncwarp();
-  }
+  static __device__ void sync() { hopper::sync_threads(kBarrier, kScoringThreads); }
+  static __device__ bool any(bool x) { return hopper::sync_or(kBarrier, kScoringThreads, x); }
 
   __device__ bool load_queries(const Bundle& bundle) {
     bool misfits = false;
@@ -102,139 +55,113 @@ class Scorer {
       misfits |= load_query<kHeads, kFp4>(problem_, bundle.first_row + i, query_tile(i),
                                           shared_.weights[i]);
     }
-    __syncthreads();
+    sync();
     return misfits;
   }
 
-  __device__ void request(int stage, int tile, int tiles) {
-    if (tile < tiles) {
-      const int32_t* slots = shared_.slots[tile];
-      if constexpr (kFp4) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          copy_from_key<16, kKeyBytes>(&codes(stage, half), problem_.keys.values + lane_ % 4 * 16,
-                                       slots[first_key_ + 8 * half], policy_);
-        }
-      } else {
-        const int row = warp_key_ + lane_ / 8 * 4, piece = lane_ % 8;
-        const int4 four = *reinterpret_cast<const int4*>(slots + row);
-        const int row_slots[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          copy_from_key<16, kKeyBytes>(shared_.keys[stage] + hopper::swizzled(row + i, piece),
-                                       problem_.keys.values + piece * 16, row_slots[i], policy_);
-        }
-      }
-      if (owns_key_) {
-        copy_from_key<4, 4>(&shared_.scales[stage][own_key_], problem_.keys.scales, slots[own_key_],
-                            policy_);
-      }
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
   // Returns whether this thread met a misfit.
-  __device__ bool stream(const Bundle& bundle, int first_column, int tiles) {
+  __device__ bool stream(const Bundle& bundle, int first_tile, int end_tile) {
+    Ring& ring = shared_.ring;
     float* const row_scores = problem_.scores + int64_t{bundle.first_row} * problem_.columns;
+    const int own_end = owns_key_ ? problem_.columns : 0, own_run = own_key_ >> problem_.run_bits;
     bool misfits = false;
 #pragma unroll 1
-    for (int tile = 0, stage = 0; tile < tiles; ++tile, stage = stage + 1 < kStages ? stage + 1 : 0) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
-      __syncwarp();
+    for (int tile = first_tile; tile < end_tile; ++tile, at_.advance()) {
+      const int column = tile * kTileKeys + own_key_;
       uint32_t keys[4][4];
-      float scale;
-      if constexpr (kFp4) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const BlockScale block_scale(shared_.scales[stage][first_key_ + 8 * half], lane_ % 4);
-          uint32_t words[8];
-          narrow(codes(stage, half), block_scale, words);
-#pragma unroll
-          for (int i = 0; i < 8; ++i) keys[i / 2][i % 2 * 2 + half] = words[i];
-          misfits |= block_scale.misfits_key();
-          if (half == 0 || lane_ % 2) scale = block_scale.of_vector();
-        }
-      } else {
-#pragma unroll
-        for (int step = 0; step < 4; ++step) {
-          const uint32_t piece = hopper::swizzled(warp_key_ + lane_ % 16, lane_ / 16) ^ step * 32;
-          hopper::load_fragment(keys[step], shared_address(shared_.keys[stage]) + piece);
-        }
-        scale = __uint_as_float(shared_.scales[stage][own_key_]);
-      }
-      __syncwarp();
-      request(stage, tile + kStages, tiles);
+      hopper::wait(ring.filled(at_), at_.parity);
+      const bool is_present = ring.notes[at_.slot].present[own_run].holds(column);
+      const float scale = kFp4 ? unpack_keys(keys, is_present, misfits) : read_keys(keys);
+      hopper::arrive_as_warp(ring.drained(at_));
 
-      const bool is_present = shared_.slots[tile][own_key_] >= 0;
-      const int column = first_column + tile * kTileKeys + own_key_;
       float* score = row_scores + column;
       int query = 0;
 #pragma unroll 1
       do {
         float dots[kHeads / 2];
-        multiply<kHeads>(dots, keys, shared_address(query_tile(query)));
+        multiply<kHeads>(dots, keys, hopper::shared_address(query_tile(query)));
         const float sum = sum_heads<kHeads>(dots, shared_.weights[query]);
-        if (owns_key_ && column < problem_.columns) *score = is_present ? sum * scale : -INFINITY;
+        if (column < own_end) *score = is_present ? sum * scale : -INFINITY;
         score += problem_.columns;
       } while (++query < bundle.queries);
     }
     return misfits;
   }
 
-  // Works out in bfloat16 the scores whose query or key FP8 cannot hold. It takes over the ring.
-  __device__ void score_misfits(const Bundle& bundle, int first_column, int tiles) {
-    static_assert(!kFp4 || sizeof(shared_.keys) >= 2 * hopper::kPanelBytes);
+  // These two return the scale of this thread's own key.
+  __device__ float read_keys(uint32_t (&keys)[4][4]) const {
+    const uint32_t tile = hopper::shared_address(shared_.ring.keys[at_.slot]);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const uint32_t piece = hopper::swizzled(warp_key_ + lane_ % 16, lane_ / 16) ^ step * 32;
+      hopper::load_fragment(keys[step], tile + piece);
+    }
+    return __uint_as_float(shared_.ring.notes[at_.slot].scales[own_key_]);
+  }
+
+  __device__ float unpack_keys(uint32_t (&keys)[4][4], bool is_present, bool& misfits) const {
+    const uint4* blocks = reinterpret_cast<const uint4*>(shared_.ring.keys[at_.slot]);
+    const uint32_t* scales = shared_.ring.notes[at_.slot].scales;
+    const VectorScale own(scales[own_key_]);
+    misfits |= is_present && own.misfits_key();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int key = first_key_ + 8 * half;
+      const uint32_t largest = __shfl_sync(kWholeWarp, own.largest, half, 4);
+      const uint32_t byte = reinterpret_cast<const uint8_t*>(scales + key)[lane_ % 4];
+      uint32_t words[8];
+      narrow(blocks[4 * key + lane_ % 4], largest - byte, words);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) keys[i / 2][i % 2 * 2 + half] = words[i];
+    }
+    return own.of_vector();
+  }
+
+  // Works out in bfloat16 the scores whose query or key FP8 cannot hold.
+  __device__ void score_misfits(const Bundle& bundle, int first_tile, int end_tile) {
+    const KeyFinder finder(problem_, bundle.entry, bundle.first_row, bundle.columns);
     float* const weights = shared_.weights[kMostQueries];
 #pragma unroll 1
     for (int row = bundle.first_row; row < bundle.first_row + bundle.queries; ++row) {
       const bool is_misfit_query =
-          __syncthreads_or(load_wide_query<kHeads>(problem_, row, shared_.keys[0], weights));
+          any(load_wide_query<kHeads>(problem_, row, shared_.wide_query, weights));
 #pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile) {
+      for (int tile = first_tile; tile < end_tile; ++tile) {
+        const int column = tile * kTileKeys + own_key_, slot = finder.slot(finder.position(column));
         uint32_t keys[8][4];
-        const bool is_misfit_key = load_wide_keys(tile, keys);
+        load_wide_keys(max(slot, 0), keys);
         float dots[kHeads / 2];
-        multiply<kHeads>(dots, keys, shared_address(shared_.keys));
+        multiply<kHeads>(dots, keys, hopper::shared_address(shared_.wide_query));
         const float sum = sum_heads<kHeads>(dots, weights);
-        if (owns_key_ && shared_.slots[tile][own_key_] >= 0 && (is_misfit_query || is_misfit_key)) {
-          const int column = first_column + tile * kTileKeys + own_key_;
+        if (!owns_key_ || slot < 0) continue;
+        if (is_misfit_query || VectorScale(problem_.keys.scales[slot]).misfits_key()) {
           problem_.scores[int64_t{row} * problem_.columns + column] = sum;
         }
       }
-      __syncthreads();
+      sync();
     }
   }
 
-  // Returns whether this thread's own key misfits.
-  __device__ bool load_wide_keys(int tile, uint32_t (&keys)[8][4]) {
-    bool misfits = false;
+  __device__ void load_wide_keys(int own_slot, uint32_t (&keys)[8][4]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t slot = max(shared_.slots[tile][first_key_ + 8 * half], 0);
+      const int64_t slot = __shfl_sync(kWholeWarp, own_slot, half, 4);
       const uint32_t scales = problem_.keys.scales[slot];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const BlockScale scale(scales, i / 4);
-        const uint8_t pair = problem_.keys.values[slot * kKeyBytes + 4 * i + lane_ % 4];
-        keys[i / 2][i % 2 * 2 + half] = widen(pair, scale.own);
-        misfits |= half == lane_ % 2 && scale.misfits_key();
+        const uint8_t pair = problem_.keys.values[slot * Ring::kKeyBytes + 4 * i + lane_ % 4];
+        keys[i / 2][i % 2 * 2 + half] = widen(pair, byte_of(scales, i / 4));
       }
     }
-    return misfits;
   }
 
   __device__ uint8_t* query_tile(int query) const {
     return reinterpret_cast<QueryTile*>(&shared_ + 1)[query];
   }
 
-  // The block `lane % 4` of one of this thread's keys.
-  __device__ uint4& codes(int stage, int half) const {
-    return reinterpret_cast<uint4*>(shared_.keys[stage])[(first_key_ + 8 * half) * 4 + lane_ % 4];
-  }
-
   const Problem& problem_;
   Shared& shared_;
-  const uint64_t policy_;
+  typename Ring::Cursor at_;
   const int lane_ = threadIdx.x % 32, warp_key_ = threadIdx.x / 32 * 16;
   const int first_key_ = warp_key_ + lane_ / 4;
   // Four lanes end up with the scores of two keys, and the first two of them store one each.
@@ -243,14 +170,19 @@ class Scorer {
 };
 
 template <typename Scorer, int kResident>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kBlockThreads, kResident)
     score_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
-  extern __shared__ __align__(1024) uint8_t scorer_memory[];
-  auto& shared = *reinterpret_cast<typename Scorer::Shared*>(scorer_memory);
-  Scorer scorer(problem, schedule, shared);
-  wait_for_earlier_kernels();
-  if (schedule.trigger == 1) let_next_kernel_start();
-  for_each_in_share(problem, schedule, shared.plan, [&](const Bundle& bundle, int first, int end) {
+  auto& shared = hopper::block_memory<typename Scorer::Shared>();
+  shared.ring.init();
+  hopper::wait_for_previous_kernel();
+  if (schedule.trigger == 1) hopper::allow_next_kernel();
+  if (hopper::warpgroup() == 1) {
+    shared.ring.fill(problem, schedule);
+    if (schedule.trigger == 2) hopper::allow_next_kernel();
+    return;
+  }
+  Scorer scorer(problem, shared);
+  for_each_in_share(problem, schedule, [&](const Bundle& bundle, int first, int end) {
     scorer.score(bundle, first, end);
   });
 }

@@ -1,20 +1,20 @@
 // Shares out the work. A bundle is a few neighbouring queries that read the same keys, and a group
-// is 128 bundles. A block lays the tiles of keys that one group sees end to end, and takes an equal
+// is 256 bundles. A block lays the tiles of keys that one group sees end to end, and takes an equal
 // share of them, so neither ragged lengths nor a wide page table leave it idle.
 
 #pragma once
 
-#include "decode_query.cuh"
+#include "decode_problem.cuh"
 
 namespace jax_dsa::decode {
 
 constexpr int kTileKeys = 64;
 constexpr int kMostQueries = 4;  // In a bundle.
-constexpr int kGroupBundles = kThreads;
+constexpr int kGroupBundles = 256;
 
 // The grid is groups x shares.
 struct Schedule {
-  int bundle_queries, entry_bundles;
+  int bundles, entry_bundles, bundle_queries;
   int least_tiles;    // In a share.
   bool is_read_once;  // Keys should then not push the scores out of L2.
   int trigger;
@@ -23,28 +23,21 @@ struct Schedule {
 struct Bundle {
   int entry, first_row, queries;
   Window columns;  // Covers those of all its queries.
-};
 
-struct Plan {
-  Bundle bundles[kGroupBundles];
-  uint32_t tiles_so_far[kGroupBundles], warp_tiles[kThreads / 32];
+  __device__ int end_tile() const { return (columns.end + kTileKeys - 1) / kTileKeys; }
+  __device__ uint32_t tiles() const {
+    return columns.is_empty() ? 0 : end_tile() - columns.start / kTileKeys;
+  }
 };
-
-__device__ inline int end_tile(Window columns) { return (columns.end + kTileKeys - 1) / kTileKeys; }
 
 __device__ inline Bundle find_bundle(const Problem& problem, const Schedule& schedule, int number) {
   const int entry = schedule.entry_bundles == 1 ? number : number / schedule.entry_bundles;
   const int first = (number - entry * schedule.entry_bundles) * schedule.bundle_queries;
   const int queries = min(schedule.bundle_queries, problem.queries - first);
   Bundle bundle = {entry, entry * problem.queries + first, queries, {problem.columns, 0}};
-  if (entry >= problem.entries) return bundle;
-  Window windows[kMostQueries];
-#pragma unroll
-  for (int i = 0; i < kMostQueries; ++i) {
-    windows[i] = column_window(problem, bundle.first_row + min(i, queries - 1));
-  }
-#pragma unroll
-  for (const Window& window : windows) {
+#pragma unroll 1
+  for (int i = 0; i < queries && number < schedule.bundles; ++i) {
+    const Window window = column_window(problem, bundle.first_row + i);
     if (window.is_empty()) continue;
     bundle.columns = {min(bundle.columns.start, window.start), max(bundle.columns.end, window.end)};
   }
@@ -52,38 +45,44 @@ __device__ inline Bundle find_bundle(const Problem& problem, const Schedule& sch
 }
 
 // Calls `visit(bundle, first_tile, end_tile)` for each bundle that has tiles in this block's share.
+// Each warp works this out for itself, 32 bundles at a time.
 template <typename Visit>
 __device__ inline void for_each_in_share(const Problem& problem, const Schedule& schedule,
-                                         Plan& plan, Visit visit) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const Bundle own = find_bundle(problem, schedule, blockIdx.x * kGroupBundles + threadIdx.x);
-  uint32_t so_far = own.columns.is_empty() ? 0 : end_tile(own.columns) - own.columns.start / kTileKeys;
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const uint32_t earlier = __shfl_up_sync(kWholeWarp, so_far, step);
-    if (lane >= step) so_far += earlier;
+                                         Visit visit) {
+  const int lane = threadIdx.x % 32, first = blockIdx.x * kGroupBundles;
+  const int end = min(first + kGroupBundles, schedule.bundles);
+  if (problem.ends && first + 8 * lane < end) {  // Spares the loop below its waits for memory.
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(problem.ends + first + 8 * lane));
   }
-  if (lane == 31) plan.warp_tiles[warp] = so_far;
-  plan.bundles[threadIdx.x] = own;
-  __syncthreads();
   uint32_t total = 0;
-#pragma unroll
-  for (int other = 0; other < kThreads / 32; ++other) {
-    total += plan.warp_tiles[other];
-    if (other < warp) so_far += plan.warp_tiles[other];
+#pragma unroll 1
+  for (int number = first; number < end; number += 32) {
+    total += __reduce_add_sync(kWholeWarp, find_bundle(problem, schedule, number + lane).tiles());
   }
-  plan.tiles_so_far[threadIdx.x] = so_far;
-
   const uint32_t fair = max(total / gridDim.y, schedule.least_tiles);
   const uint32_t extra = total - min(fair * gridDim.y, total);
-  uint32_t done = blockIdx.y * fair + min(blockIdx.y, extra);
+  uint32_t done = blockIdx.y * fair + min(blockIdx.y, extra), passed = 0;
   const uint32_t stop = min(done + fair + (blockIdx.y < extra), total);
-  while (done < stop) {
-    const int current = __syncthreads_count(so_far <= done);
-    const Bundle bundle = plan.bundles[current];
-    const uint32_t left = plan.tiles_so_far[current] - done, tiles = min(left, stop - done);
-    const int first = end_tile(bundle.columns) - left;
-    visit(bundle, first, first + tiles);
+
+#pragma unroll 1
+  for (int number = first; done < stop;) {
+    const Bundle own = find_bundle(problem, schedule, number + lane);
+    uint32_t so_far = own.tiles();
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const uint32_t earlier = __shfl_up_sync(kWholeWarp, so_far, step);
+      if (lane >= step) so_far += earlier;
+    }
+    const int owner = __popc(__ballot_sync(kWholeWarp, passed + so_far <= done));
+    const auto of_owner = [&](int x) { return __shfl_sync(kWholeWarp, x, min(owner, 31)); };
+    if (owner == 32) {
+      number += 32, passed += of_owner(so_far);
+      continue;
+    }
+    const Bundle bundle = {of_owner(own.entry), of_owner(own.first_row), of_owner(own.queries),
+                           {of_owner(own.columns.start), of_owner(own.columns.end)}};
+    const uint32_t left = passed + of_owner(so_far) - done, tiles = min(left, stop - done);
+    visit(bundle, bundle.end_tile() - left, bundle.end_tile() - left + tiles);
     done += tiles;
   }
 }

@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include <cuda.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -19,6 +20,16 @@ constexpr int kPanelRowBytes = 128;
 constexpr int kPanelBytes = kPanelSide * kPanelRowBytes;
 constexpr int kStepBytes = 16 * kPanelRowBytes;  // The rows that one product sums over.
 constexpr int kWarpBytes = kPanelBytes / 4;      // The rows of a result that one warp holds.
+
+__device__ inline uint32_t shared_address(const void* x) { return __cvta_generic_to_shared(x); }
+
+// The block's dynamic shared memory. The shuffle keeps its address in a register: the assembler
+// would read it again from a slow special one at each use.
+template <typename Shared>
+__device__ inline Shared& block_memory() {
+  extern __shared__ __align__(1024) uint8_t whole[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(whole), 0)));
+}
 
 // Makes the compiler work out again what follows from `x`, and not keep it all in registers.
 __device__ inline void forget(uint32_t& x) { asm volatile("" : "+r"(x)); }
@@ -94,7 +105,26 @@ __device__ inline void pass_threads(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+__device__ inline bool sync_or(int name, int threads, bool x) {
+  uint32_t any = x;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(any)
+               : "r"(name), "r"(threads)
+               : "memory");
+  return any;
+}
+
 // Barriers in shared memory.
+
+// A place in a ring of slots, and the parity of the lap that it is on.
+template <int kSlots>
+struct Cursor {
+  int slot = 0, parity = 0;
+
+  __device__ void advance() {
+    if (++slot == kSlots) slot = 0, parity ^= 1;
+  }
+};
 
 __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -102,6 +132,12 @@ __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
 
 __device__ inline void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void arrive_as_warp(uint32_t barrier) {
+  __syncwarp();
+  asm volatile("{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier)
+               : "memory");
 }
 
 __device__ inline void arrive_after_copies(uint32_t barrier) {
@@ -164,9 +200,35 @@ __device__ inline void copy_or_zero(uint32_t to, const void* from, bool is_prese
                : "memory");
 }
 
-// Asks for `bytes`, a multiple of 16, to be brought into L2.
-__device__ inline void prefetch(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+// The copy engine's copies take an L2 policy. `cp.async` must not: ptxas 13.0 can miscompile that.
+__device__ inline uint64_t cache_policy(bool is_read_once) {
+  uint64_t early, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(early));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_read_once ? early : normal;
+}
+
+__device__ inline void copy_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
+                                  uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// Copies the box of `map` that begins at `row`. Rows outside the tensor read as zeros.
+__device__ inline void copy_rows(uint32_t to, const CUtensorMap& map, int row, uint32_t barrier,
+                                 uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2}], [%3], %4;" ::"r"(to),
+      "l"(&map), "r"(row), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 __device__ inline void add_to_global(float* to, float a, float b, float c, float d) {

@@ -1,11 +1,10 @@
 // The XLA FFI handlers of the Hopper indexer. docs/native-indexer.md gives the format of the calls.
 
-#include <cudaTypedefs.h>
-
 #include "handler.cuh"
 #include "indexer_kernel.cuh"
 #include "indexer_select.cuh"
 #include "indexer_store.cuh"
+#include "tensor_map.cuh"
 
 namespace jax_dsa::indexer {
 namespace {
@@ -16,21 +15,6 @@ using Integers = ffi::Buffer<ffi::S32>;
 constexpr int64_t kLargestSize = 1 << 30;  // Leaves room to step past the end in 32 bits.
 
 ffi::Error to_error(cudaError_t error) { return launch_error("the indexer", error); }
-
-cudaError_t map_keys(CUtensorMap& map, void* keys, uint64_t rows) {
-  PFN_cuTensorMapEncodeTiled_v12000 encode;
-  if (const cudaError_t error = cudaGetDriverEntryPointByVersion(
-          "cuTensorMapEncodeTiled", reinterpret_cast<void**>(&encode), 12000, cudaEnableDefault)) {
-    return error;
-  }
-  const cuuint64_t shape[] = {kChannels, rows}, row_stride = kChannels;
-  const cuuint32_t box[] = {kChannels, kTileKeys}, steps[] = {1, 1};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, keys, shape, &row_stride, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result ? cudaErrorInvalidValue : cudaSuccess;
-}
 
 // The operands that both handlers begin with.
 struct Inputs {
@@ -63,7 +47,7 @@ struct Inputs {
           "with their scales, and from 1 to 2^30 queries and keys"));
     }
     Problem problem = {};
-    if (const cudaError_t error = map_keys(problem.keys, keys.untyped_data(), key_rows)) {
+    if (const cudaError_t error = map_rows(problem.keys, keys.untyped_data(), key_rows, kTileKeys)) {
       return ffi::Unexpected(to_error(error));
     }
     problem.q = static_cast<const uint8_t*>(q.untyped_data());

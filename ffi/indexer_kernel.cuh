@@ -10,7 +10,7 @@
 
 namespace jax_dsa::indexer {
 
-constexpr int kThreads = kScoringThreads + 128;
+constexpr int kThreads = kScoringThreads + kWarpgroup;
 
 template <int kQueries, typename Sink>
 struct Shared {
@@ -22,21 +22,22 @@ struct Shared {
 template <int kHeads, bool kPaged, typename Sink>
 __global__ __launch_bounds__(kThreads, 1) void indexer_kernel(
     const __grid_constant__ Problem problem, const __grid_constant__ Sink sink) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kTileColumns / kHeads, Sink>*>(memory);
+  auto& shared = block_memory<Shared<kTileColumns / kHeads, Sink>>();
   if (threadIdx.x == 0) {
     for (auto& stages : shared.operands.loaded) {
-      for (PhaseBarrier& loaded : stages) loaded.init(1);
+      for (uint64_t& loaded : stages) init_barrier(shared_address(&loaded), 1);
     }
-    for (PhaseBarrier& filled : shared.ring.filled) filled.init(kScoringThreads / 32);
-    for (PhaseBarrier& drained : shared.ring.drained) drained.init(4);
-    finish_copies();  // Its fence shows the barriers to the copy engine.
+    for (auto& step : shared.ring.steps) {
+      init_barrier(shared_address(&step.filled), kScoringThreads / 32);
+      init_barrier(shared_address(&step.drained), kWarpgroup / 32);
+    }
+    publish_to_products();
   }
   __syncthreads();
 
   if (threadIdx.x < kScoringThreads) {
     grow_registers<224>();
-    score<kHeads, kPaged>(problem, shared.operands, shared.ring);
+    score<kHeads, kPaged, Sink::kAbsentBits>(problem, shared.operands, shared.ring);
   } else {
     shrink_registers<56>();
     sink(problem, shared.ring, shared.sink);

@@ -5,17 +5,10 @@
 
 #include "indexer_task.cuh"
 
-#ifndef RELU
-#define RELU 0
-#endif
-#ifndef STAGES
-#define STAGES 3
-#endif
-
 namespace jax_dsa::indexer {
 
 constexpr int kScoringThreads = 256;
-constexpr int kKeyStages = STAGES;
+constexpr int kKeyStages = 2;
 constexpr int kTileBytes = kTileKeys * kChannels;
 constexpr int kTaskBarrier = 1, kTurnBarrier = 2;  // The second warpgroup's turn is the next one.
 
@@ -23,7 +16,7 @@ struct alignas(1024) Operands {
   uint8_t q[kTileColumns][kChannels];
   uint8_t keys[2][kKeyStages][kTileBytes];
   float weights[kTileColumns];
-  PhaseBarrier loaded[2][kKeyStages];
+  uint64_t loaded[2][kKeyStages];
 };
 
 // Which head of which query a column of the product holds. Each of four lanes gets the queries in
@@ -39,12 +32,13 @@ __device__ inline void load_queries(const Problem& problem, const Task& task, Op
   const int part = threadIdx.x % 8;
 #pragma unroll
   for (int column = threadIdx.x / 8, i = 0; i < 8; column += kScoringThreads / 8, ++i) {
-    copy_16_bytes(&operands.q[column][(part ^ column % 8) * 16],
-                  problem.q + head_at<kHeads>(task, column) * kChannels + part * 16);
+    copy_or_zero(shared_address(operands.q) + swizzled(column, part),
+                 problem.q + head_at<kHeads>(task, column) * kChannels + part * 16, true);
   }
   const int64_t head = head_at<kHeads>(task, threadIdx.x);
-  operands.weights[threadIdx.x] = problem.weights[head] * problem.q_scales[head] * (RELU ? 0.5f : 1.f);
-  finish_copies();
+  operands.weights[threadIdx.x] = problem.weights[head] * problem.q_scales[head];
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  publish_to_products();
 }
 
 // The row of `problem.keys` at which a tile begins, or -kTileKeys if there is no such tile.
@@ -58,7 +52,6 @@ __device__ inline int tile_row(const Problem& problem, int entry, int column) {
 }
 
 __device__ inline float relu(float x) {
-  if (RELU) return x + fabsf(x);
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
   return x;
 }
@@ -85,81 +78,81 @@ __device__ inline float sum_heads(const float (&dots)[128], const float (&weight
   return own + __shfl_xor_sync(kWholeWarp, other, 2);
 }
 
-template <int kHeads, bool kPaged, int kQueries = kTileColumns / kHeads>
+// A key on an unmapped page gets a score with the bits `kAbsentBits`.
+template <int kHeads, bool kPaged, int kAbsentBits, int kQueries = kTileColumns / kHeads>
 __device__ inline void score(const Problem& problem, Operands& operands,
                              ScoreRing<kQueries>& ring) {
-  const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
-  const int own_key = threadIdx.x / 32 % 4 * 16 + lane / 4;  // And the one 8 further.
-  const bool is_loader = threadIdx.x % 128 == 0;
-  Cursor<kKeyStages> stage;
-  Cursor<ScoreRing<kQueries>::kSteps> step;
-  if (warpgroup == 1) arrive_named(kTurnBarrier, kScoringThreads);
+  const int side = warpgroup(), lane = threadIdx.x % 32;
+  const bool is_loader = threadIdx.x % kWarpgroup == 32 * side;
+  // Without the shuffles, the assembler works these out again in every step.
+  const int own_key = __shfl_sync(kWholeWarp, result_row(0), lane);  // And the one 8 further.
+  const int own_place =
+      __shfl_sync(kWholeWarp, lane % 4 * (kStepKeys + 8) + side * kTileKeys + own_key, lane);
+  const uint32_t tiles = shared_address(operands.keys[side]);
+  const uint32_t barriers = shared_address(operands.loaded[side]);
+  const uint64_t policy = cache_policy(false);
+  Cursor<kKeyStages> stage, request;
+  Cursor<ScoreRing<kQueries>::kSteps> at;
+  if (side == 1) pass_threads(kTurnBarrier, kScoringThreads);
 
   for_each_task<kQueries>(problem, [&](const Task& task) {
     if (task.seen.start == task.seen.end) return;
     const int entry = task.entry + (problem.first_entry ? *problem.first_entry : 0);
-    const int start = task.seen.start + warpgroup * kTileKeys;
-    const auto load_keys = [&](int slot, int column) {
-      if (!is_loader || column >= task.seen.end) return;
-      copy_tile(operands.keys[warpgroup][slot % kKeyStages], kTileBytes, problem.keys,
-                tile_row<kPaged>(problem, entry, column),
-                operands.loaded[warpgroup][slot % kKeyStages]);
+    const int start = task.seen.start + side * kTileKeys;
+    const int last_row = kPaged ? INT32_MAX : (entry + 1) * problem.columns - 1;
+    const auto load_keys = [&](int column) {
+      if (column >= task.seen.end) return;
+      if (is_loader) {
+        const uint32_t loaded = barriers + 8 * request.slot;
+        arrive_expecting(loaded, kTileBytes);
+        copy_rows(tiles + request.slot * kTileBytes, problem.keys,
+                  tile_row<kPaged>(problem, entry, column), loaded, policy);
+      }
+      request.advance();
     };
 
-    sync_named(kTaskBarrier, kScoringThreads);  // The last task's products are done.
-    for (int i = 0; i < kKeyStages - 1; ++i) load_keys(stage.slot + i, start + i * kStepKeys);
+    sync_threads(kTaskBarrier, kScoringThreads);  // The last task's products are done.
+    load_keys(start);
     load_queries<kHeads>(problem, task, operands);
-    sync_named(kTaskBarrier, kScoringThreads);
+    sync_threads(kTaskBarrier, kScoringThreads);
     float weights[64];
 #pragma unroll
     for (int i = 0; i < 64; ++i) weights[i] = operands.weights[i / 2 * 8 + lane % 4 * 2 + i % 2];
 
-    int free_slot = (stage.slot + kKeyStages - 1) % kKeyStages;
     for (int column = start; column < task.seen.end; column += kStepKeys) {
       float dots[128];
-      operands.loaded[warpgroup][stage.slot].wait(stage.parity);
-#ifdef FREE
-      sync_named(4 + warpgroup, 128);
-#else
-      sync_named(kTurnBarrier + warpgroup, kScoringThreads);
-#endif
-      start_product(dots, tile_descriptor(operands.keys[warpgroup][stage.slot]),
-                    tile_descriptor(operands.q));
-#ifndef FREE
-      arrive_named(kTurnBarrier + 1 - warpgroup, kScoringThreads);
-#endif
+      wait(barriers + 8 * stage.slot, stage.parity);
+      sync_threads(kTurnBarrier + side, kScoringThreads);
+      start_product(dots, Matrix(tiles + stage.slot * kTileBytes), Matrix(shared_address(operands.q)));
+      pass_threads(kTurnBarrier + 1 - side, kScoringThreads);
 
       // Having taken the turn together, all four warps are done with the tile before this one.
-      load_keys(free_slot, column + (kKeyStages - 1) * kStepKeys);
-      free_slot = stage.slot;
+      load_keys(column + kStepKeys);
       stage.advance();
       const int row = tile_row<kPaged>(problem, entry, column);
       const bool is_absent = kPaged && row < 0;
       float scales[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int key = own_key + 8 * half;
-        const bool exists = !is_absent && column + key < problem.columns;
-        scales[half] = exists ? __ldg(problem.key_scales + row + key) : 0;
+        scales[half] = __ldg(problem.key_scales + min((is_absent ? 0 : row) + own_key + 8 * half, last_row));
       }
-      ring.drained[step.slot].wait(step.parity ^ 1);
+      auto& step = ring.steps[at.slot];
+      wait(shared_address(&step.drained), at.parity ^ 1);
 
       finish_product(dots);
 #pragma unroll
       for (int group = 0; group < kQueries / 4; ++group) {
-        float* scores = ring.scores[step.slot][4 * group + lane % 4] + warpgroup * kTileKeys;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const float score = sum_heads<kHeads>(dots, weights, half, group) * scales[half];
-          scores[own_key + 8 * half] = is_absent ? __int_as_float(kAbsentBits) : score;
+          step.scores[4 * group][own_place + 8 * half] = is_absent ? __int_as_float(kAbsentBits) : score;
         }
       }
-      __syncwarp();
-      if (lane == 0) ring.filled[step.slot].arrive();
-      step.advance();
+      arrive_as_warp(shared_address(&step.filled));
+      at.advance();
     }
   });
-  if (warpgroup == 0) sync_named(kTurnBarrier, kScoringThreads);  // Takes the last turn offered.
+  if (side == 0) sync_threads(kTurnBarrier, kScoringThreads);  // Takes the last turn offered.
 }
 
 }  // namespace jax_dsa::indexer

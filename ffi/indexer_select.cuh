@@ -10,12 +10,13 @@ namespace jax_dsa::indexer {
 
 constexpr int kBins = 256;
 constexpr int kSign = INT32_MIN;
+constexpr int kNoScoreBits = -1;  // A NaN that arithmetic never gives.
 
 // Ranks order as scores do. Zeros tie, and the one NaN that arithmetic gives is the highest.
 __device__ inline int rank_of(int bits) { return bits < 0 ? kSign - bits : bits; }
-constexpr int kNoRank = kSign - kAbsentBits;
+constexpr int kNoRank = kSign - kNoScoreBits;
 
-struct Candidate {
+struct alignas(8) Candidate {
   int rank;
   int signed_column;  // The top bit is the score's sign, which a rank of zero has lost.
 
@@ -37,7 +38,7 @@ template <int kCapacity>
 class Candidates {
  public:
   struct alignas(16) Storage {
-    int ranks[kCapacity], columns[kCapacity];
+    Candidate list[kCapacity];
   };
 
   __device__ void reset(Storage& storage) {
@@ -58,16 +59,15 @@ class Candidates {
 #pragma unroll
       for (int i = 0; i < kStepKeys / 32; ++i) {
         const int column = first + 32 * i + lane;
-        if (column < window.start || column >= window.end) bits[i] = kAbsentBits;
+        if (column < window.start || column >= window.end) bits[i] = kNoScoreBits;
       }
     }
 #pragma unroll
     for (int i = 0; i < kStepKeys / 32; ++i) {
       const int rank = rank_of(bits[i]);
       const unsigned admitted = __ballot_sync(kWholeWarp, rank > floor_);
-      if (rank > floor_) {
-        put(count_ + lanes_below(admitted), {rank, (first + 32 * i + lane) | (bits[i] & kSign)});
-      }
+      const Candidate candidate = {rank, (first + 32 * i + lane) | (bits[i] & kSign)};
+      put(count_ + lanes_below(admitted), candidate, rank > floor_);
       count_ += __popc(admitted);
       highest_ = max(highest_, rank);
     }
@@ -76,11 +76,11 @@ class Candidates {
   // Keeps the best k and a few more. A later score that ties with the new floor has lost.
   __device__ void make_room(int k, int* bins) {
     const Cut cut = find_cut(k, (kCapacity - k) / 8, bins);
-    count_ = for_each_kept(cut, [&](int place, Candidate candidate) { put(place, candidate); });
+    count_ = for_each_kept(cut, [&](auto... arguments) { put(arguments...); });
     floor_ = cut.rank;
   }
 
-  // Calls emit(slot, candidate) for the best k, and returns how many there are.
+  // Calls emit(slot, candidate, is_kept), keeping the best k, and returns how many those are.
   template <typename Emit>
   __device__ int finish(int k, int* bins, Emit emit) {
     return for_each_kept(find_cut(k, 0, bins), emit);
@@ -89,15 +89,19 @@ class Candidates {
  private:
   static constexpr int kEveryTie = INT32_MAX;
 
-  __device__ void put(int place, Candidate candidate) {
-    storage_->ranks[place] = candidate.rank;
-    storage_->columns[place] = candidate.signed_column;
+  // A branch around the store would cost this lone warp far more than the predicate.
+  __device__ void put(int place, Candidate candidate, bool is_kept) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.v2.u32 [%0], {%1, %2}; }" ::"r"(
+                     shared_address(storage_->list + place)),
+                 "r"(candidate.rank), "r"(candidate.signed_column), "r"(+is_kept)
+                 : "memory");
   }
 
   // A cut that keeps from k to k + slack candidates. Each round narrows its range to one bin.
   __device__ Cut find_cut(int k, int slack, int* bins) {
     const int lane = threadIdx.x % 32;
-    for (int i = count_ + lane; i < (count_ + 127 & -128); i += 32) storage_->ranks[i] = kNoRank;
+#pragma unroll
+    for (int i = lane; i < 128; i += 32) put(count_ + i, {kNoRank}, i < -count_ % 128u);
     int low = max(floor_, kNoRank + 1), wanted = k;
     unsigned range = static_cast<unsigned>(__reduce_max_sync(kWholeWarp, highest_)) - low;
     for (int in_range = count_; in_range > wanted + slack;) {
@@ -138,17 +142,17 @@ class Candidates {
 #pragma unroll
     for (int i = 0; i < kBins; i += 32) bins[i + lane] = 0;
     __syncwarp();
-#pragma unroll 2
+#pragma unroll 4
     for (int first = 0; first < count_; first += 128) {
-      const int4 ranks = reinterpret_cast<const int4*>(storage_->ranks + first)[lane];
-      for (const unsigned rank : {ranks.x, ranks.y, ranks.z, ranks.w}) {
-        if (rank - low <= range) atomicAdd(&bins[(rank - low) >> shift], 1);
+      const int4* pairs = reinterpret_cast<const int4*>(storage_->list + first) + lane;
+      for (const unsigned rank : {pairs[0].x, pairs[0].z, pairs[32].x, pairs[32].z}) {
+        atomicAdd(&bins[rank - low <= range ? (rank - low) >> shift : kBins], 1);
       }
     }
     __syncwarp();
   }
 
-  // Calls visit(place, candidate) for those that the cut keeps, in order, and counts them.
+  // Calls visit(place, candidate, is_kept) in order, and counts those that the cut keeps.
   template <typename Visit>
   __device__ int for_each_kept(Cut cut, Visit visit) {
     const int lane = threadIdx.x % 32;
@@ -157,9 +161,7 @@ class Candidates {
     for (int first = 0; first < count_; first += 128) {
       Candidate group[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        group[i] = {storage_->ranks[first + 32 * i + lane], storage_->columns[first + 32 * i + lane]};
-      }
+      for (int i = 0; i < 4; ++i) group[i] = storage_->list[first + 32 * i + lane];
       __syncwarp();  // The visits may write where these were.
       if (cut.ties != kEveryTie) {
 #pragma unroll
@@ -174,7 +176,7 @@ class Candidates {
 #pragma unroll
       for (const Candidate& candidate : group) {
         const unsigned staying = __ballot_sync(kWholeWarp, candidate.rank >= cut.rank);
-        if (candidate.rank >= cut.rank) visit(kept + lanes_below(staying), candidate);
+        visit(kept + lanes_below(staying), candidate, candidate.rank >= cut.rank);
         kept += __popc(staying);
       }
     }
@@ -190,16 +192,13 @@ class Candidates {
 // The work of the third warpgroup in `indexer_top_k`.
 template <int kQueries>
 struct Selector {
-#ifndef CAP4
-#define CAP4 3584
-#define CAP8 1408
-#endif
-  static constexpr int kCapacity = kQueries == 4 ? CAP4 : CAP8;
+  static constexpr int kAbsentBits = kNoScoreBits;
+  static constexpr int kCapacity = kQueries == 4 ? 3584 : 1408;
   static constexpr int kMaxK = kQueries == 4 ? 2048 : 512;
 
   struct Shared {
     typename Candidates<kCapacity>::Storage candidates[kQueries];
-    int bins[4][kBins];
+    int bins[4][kBins + 4];  // The bin past the last takes what is out of range.
   };
 
   const int32_t* offsets;  // One for each row, or null.
@@ -238,14 +237,21 @@ struct Selector {
 
   __device__ void write(Candidates<kCapacity>& candidates, int row, int* bins) const {
     const int offset = offsets ? offsets[row] : 0;
-    const auto store = [&, first = int64_t{row} * k](int slot, int index, float score) {
-      indices[first + slot] = index;
-      if (scores) scores[first + slot] = score;
+    int32_t* const row_indices = indices + int64_t{row} * k;
+    float* const row_scores = scores + int64_t{row} * k;
+    const auto store = [&](uint32_t slot, int index, float score, bool is_kept) {
+      store_if(row_indices + slot, index, is_kept);
+      store_if(row_scores + slot, __float_as_int(score), is_kept && scores);
     };
-    const int used = candidates.finish(k, bins, [&](int slot, Candidate candidate) {
-      store(slot, candidate.column() + offset, candidate.score());
+    const int used = candidates.finish(k, bins, [&](int slot, Candidate candidate, bool is_kept) {
+      store(slot, candidate.column() + offset, candidate.score(), is_kept);
     });
-    for (int slot = used + threadIdx.x % 32; slot < k; slot += 32) store(slot, -1, -INFINITY);
+    for (int slot = used + threadIdx.x % 32; slot < k; slot += 32) store(slot, -1, -INFINITY, true);
+  }
+
+  static __device__ void store_if(void* to, int bits, bool is_wanted) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(to),
+                 "r"(bits), "r"(+is_wanted));
   }
 };
 

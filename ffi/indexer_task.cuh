@@ -2,17 +2,15 @@
 
 #pragma once
 
-#include "indexer_ptx.cuh"
+#include "indexer_product.cuh"
 
 namespace jax_dsa::indexer {
 
+constexpr unsigned kWholeWarp = ~0u;
 constexpr int kChannels = 128;
 constexpr int kTileKeys = 64;             // The rows of one product.
 constexpr int kTileColumns = 256;         // Its columns: all heads of a task's queries.
 constexpr int kStepKeys = 2 * kTileKeys;  // One tile for each scoring warpgroup.
-
-// Stands for the score of a key on an unmapped page. Arithmetic never gives this NaN.
-constexpr int kAbsentBits = -1;
 
 struct Problem {
   CUtensorMap keys;  // All rows of 128 bytes, of every batch entry or every page.
@@ -81,24 +79,25 @@ __device__ inline void for_each_task(const Problem& problem, Visit visit) {
 // Scores on their way from the scoring warps to the warps that store or select them.
 template <int kQueries>
 struct ScoreRing {
-#ifndef RING
-#define RING 12
-#endif
-  static constexpr int kSteps = RING;
+  // As many as fit, so that scoring goes on while a selecting warp makes room.
+  static constexpr int kSteps = kQueries == 4 ? 19 : 15;
 
-  float scores[kSteps][kQueries][kStepKeys + 8];  // The padding spreads the writes over the banks.
-  PhaseBarrier filled[kSteps], drained[kSteps];
+  struct alignas(16) Step {
+    float scores[kQueries][kStepKeys + 8];  // The padding spreads the writes over the banks.
+    uint64_t filled, drained;
+  } steps[kSteps];
 };
 
 // Calls visit(first_column, scores) for each step that the task sees. Four warps do this together.
 template <int kQueries, typename Visit>
 __device__ inline void for_each_step(const Task& task, ScoreRing<kQueries>& ring,
                                      Cursor<ScoreRing<kQueries>::kSteps>& cursor, Visit visit) {
+#pragma unroll 1
   for (int first = task.seen.start; first < task.seen.end; first += kStepKeys) {
-    ring.filled[cursor.slot].wait(cursor.parity);
-    visit(first, ring.scores[cursor.slot]);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ring.drained[cursor.slot].arrive();
+    auto& step = ring.steps[cursor.slot];
+    wait(shared_address(&step.filled), cursor.parity);
+    visit(first, step.scores);
+    arrive_as_warp(shared_address(&step.drained));
     cursor.advance();
   }
 }

@@ -6,11 +6,6 @@
 
 #include "mla_plan.cuh"
 
-#ifndef GO0
-#define GO0 6
-#define GO1 8
-#endif
-
 namespace jax_dsa::mla {
 
 // The online softmax of this thread's two heads, in base 2.
@@ -133,13 +128,9 @@ struct Scorer {
     const Matrix keys(stage.panel(0));
 #pragma unroll
     for (int panel = 0; panel < kValuePanels; ++panel) {
-      if (panel == GO0 && has_previous) arrive(previous.scored(0));
-      if (panel == GO1 && has_previous) arrive(previous.scored(1));
       if (panel % kHalfPanels == 0) {
         wait(stage.loaded(panel / kHalfPanels), stage.phase);
-#ifndef NOFENCE
         publish_to_products();
-#endif
         begin_products();
       }
 #pragma unroll
@@ -153,8 +144,7 @@ struct Scorer {
         }
       }
     }
-    if (GO0 == 8 && has_previous) arrive(previous.scored(0));
-    if (GO1 == 8 && has_previous) arrive(previous.scored(1));
+    if (has_previous) arrive(previous.scored(0)), arrive(previous.scored(1));
     if (kHasTail) {
       const Matrix tail(shared_base() + kQueryTailOffset);
 #pragma unroll

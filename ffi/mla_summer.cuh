@@ -48,13 +48,6 @@ struct Gatherer {
       }
     }
     arrive_after_copies(stage.loaded(half));
-#ifdef PREFETCH
-    if (tile == max(tiles - 3, 0) && task + gridDim.x < problem.tasks && half == 0 && threadIdx.x % kWarpgroup == 0) {
-      const uint32_t next = task + gridDim.x, head = problem.first_head(next);
-      prefetch(problem.q + (size_t{problem.row(next) / problem.splits} * problem.heads + head) * kRowBytes,
-               min(problem.heads - head, kTile) * kRowBytes);
-    }
-#endif
     if (++tile == tiles) tile = -1, task += gridDim.x;
     look_ahead();
   }

@@ -31,7 +31,9 @@ class Filter {
       if (at + block.warp * kPerWarp < to) {
         stage();
         load(at + kPerChunk);
-        if (ahead && block.thread == 0) window.prefetch(at + ahead * kPerChunk, min(to, at + (ahead + 1) * kPerChunk));
+        if (ahead && block.thread == 0) {
+          window.prefetch(at + ahead * kPerChunk, min(to, at + (ahead + 1) * kPerChunk));
+        }
         mask = passing(cut);
       }
       const uint32_t own_count = __popc(mask);

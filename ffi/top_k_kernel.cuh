@@ -1,4 +1,5 @@
-// The top-k kernel. One block, or one cluster, selects from one row and reads it once.
+// The top-k kernels. One block, or one cluster, selects from one row and reads it once: it holds
+// the row in registers if they have room, and filters it otherwise.
 // docs/native-top-k.md explains the design.
 #pragma once
 
@@ -25,9 +26,8 @@ struct Problem {
 struct Schedule {
   uint32_t cluster_size;    // The grid is rows x cluster_size x parts.
   uint32_t parts;           // Each part of a window gets a row of results.
-  uint32_t length_per_run;  // Longer windows get a larger sample.
   bool is_guarded;          // The array's first or last 16-byte vector is not whole.
-  uint32_t ahead, trigger;
+  uint32_t ahead;           // How many chunks ahead of the filter L2 is asked to fetch.
 };
 
 // Keeps the compiler from starting any work on `x` before the loads above it are under way.
@@ -44,7 +44,7 @@ __device__ uint32_t find_candidates(Block& block, const Window<Score>& window, u
   using Filter = Filter<Score, Block>;
   // A cut that lets too few pass is tried again lower. The third attempt lets everything pass.
   for (float caution = 1;; caution = caution == 1 ? 4 : 16 * Block::kThreads) {
-    Sample<Score, Block> sample(block, window, schedule.length_per_run);
+    Sample<Score, Block> sample(block, window);
     uint32_t from = 0, to = after_loads(window.end);
     if (blocks > 1) {
       const uint32_t share = ((to - 1) / Filter::kPerWarp / after_loads(blocks) + 1) * Filter::kPerWarp;
@@ -52,7 +52,9 @@ __device__ uint32_t find_candidates(Block& block, const Window<Score>& window, u
       to = min(from + share, to);
     }
     Filter filter(block, window, from, to, schedule.is_guarded);
-    if (schedule.ahead && block.thread == 0) window.prefetch(from + Filter::kPerChunk, min(to, from + schedule.ahead * Filter::kPerChunk));
+    if (schedule.ahead && block.thread == 0) {
+      window.prefetch(from + Filter::kPerChunk, min(to, from + schedule.ahead * Filter::kPerChunk));
+    }
     cut = sample.cut(after_loads(k), caution);
     const uint32_t count = filter.run(after_loads(k), cut, schedule.ahead);
 #ifdef JAX_DSA_CLUSTERS
@@ -71,35 +73,42 @@ __device__ uint32_t find_candidates(Block& block, const Window<Score>& window, u
   }
 }
 
+// Results go to `count` slots from `first`. The block has winners for the first `used` of them.
+struct Slots {
+  int64_t first;
+  uint32_t used, count;
+};
+
 template <typename Index, typename Block>
-__device__ void write_indices(Block& block, const Problem& problem, int64_t first_slot,
-                              uint32_t count, uint32_t column_of_origin) {
+__device__ void write_indices(Block& block, const Problem& problem, Slots slots,
+                              uint32_t column_of_origin) {
   const Index offset = problem.offsets ? static_cast<const Index*>(problem.offsets)[blockIdx.x] : 0;
-  Index* indices = static_cast<Index*>(problem.indices) + first_slot;
+  Index* indices = static_cast<Index*>(problem.indices) + slots.first;
 #pragma unroll 1
-  for (uint32_t i = block.thread; i < problem.k; i += Block::kThreads) {
-    int32_t column = i < count ? int32_t(column_of_origin + block.shared.winners[i].position) : -1;
+  for (uint32_t i = block.thread; i < slots.count; i += Block::kThreads) {
+    int32_t column = i < slots.used ? int32_t(column_of_origin + block.shared.winners[i].position) : -1;
     if (problem.labels) column = problem.labels[int64_t{blockIdx.x} * problem.columns + column];
     indices[i] = column < 0 ? ~Index{0} : column + offset;
   }
 }
 
 template <typename Score, typename Block>
-__device__ void write_values(Block& block, const Problem& problem, int64_t first_slot,
-                             uint32_t count, const Window<Score>& window) {
-  auto* values = static_cast<typename Score::Bits*>(problem.values) + first_slot;
+__device__ void write_values(Block& block, const Problem& problem, Slots slots,
+                             const Window<Score>& window) {
+  auto* values = static_cast<typename Score::Bits*>(problem.values) + slots.first;
 #pragma unroll 1
-  for (uint32_t i = block.thread; i < problem.k; i += Block::kThreads) {
-    const Candidate winner = i < count ? block.shared.winners[i] : Candidate{kLowestKey};
-    values[i] = Score::is_shared(winner.key) ? window.bits_at(winner.position) : Score::bits(winner.key);
+  for (uint32_t i = block.thread; i < slots.count; i += Block::kThreads) {
+    const Candidate winner = i < slots.used ? block.shared.winners[i] : Candidate{kLowestKey};
+    values[i] =
+        Score::is_shared(winner.key) ? window.bits_at(winner.position) : Score::bits(winner.key);
   }
 }
 
 // The launch may overlap the kernel before, whose results are safe to read from here on.
-inline __device__ void wait_for_inputs(const Schedule& schedule) {
+inline __device__ void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (schedule.trigger == 2) asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -122,29 +131,38 @@ __device__ Window<Score> open_window(const Problem& problem, Span span) {
 }
 
 template <typename Score, typename Block>
-__device__ void write_results(Block& block, const Problem& problem, uint32_t result_row, Span span,
+__device__ void write_results(Block& block, const Problem& problem, Slots slots, Span span,
                               const Window<Score>& window) {
-  const int64_t first_slot = uint64_t{result_row} * problem.k;
   if (problem.has_wide_indices) {
-    write_indices<uint64_t>(block, problem, first_slot, span.length, span.start - window.begin);
+    write_indices<uint64_t>(block, problem, slots, span.start - window.begin);
   } else {
-    write_indices<uint32_t>(block, problem, first_slot, span.length, span.start - window.begin);
+    write_indices<uint32_t>(block, problem, slots, span.start - window.begin);
   }
-  if (problem.values) write_values(block, problem, first_slot, span.length, window);
+  if (problem.values) write_values(block, problem, slots, window);
 }
 
-template <typename Block>
-__device__ typename Block::Shared& shared_memory() {
+template <typename Shared>
+__device__ Shared& shared_memory() {
   extern __shared__ uint4 memory[];
-  return *reinterpret_cast<typename Block::Shared*>(memory);
+  return *reinterpret_cast<Shared*>(memory);
 }
 
-template <typename Score, uint32_t kThreads>
-__device__ void long_rows(const Problem& problem, const Schedule& schedule) {
+// A kernel's `Amend` may change a row's results once they are written. It says beforehand, while
+// the kernel that makes the scores may still be running, whether it needs to.
+struct NoAmend {
+  __device__ bool is_needed() const { return false; }
+  __device__ void operator()() const {}
+};
+
+template <typename Score, uint32_t kThreads, typename Amend>
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    filtering_kernel(const Problem problem, const Schedule schedule,
+                     const __grid_constant__ Amend amend) {
   using Block = Block<kThreads>;
-  Block block(shared_memory<Block>());
+  Block block(shared_memory<typename Block::Shared>());
   const uint32_t k = problem.k;
-  wait_for_inputs(schedule);
+  const bool amends = amend.is_needed();
+  wait_for_inputs();
 
   // Window
   Span span = clipped_window(problem);
@@ -159,18 +177,12 @@ __device__ void long_rows(const Problem& problem, const Schedule& schedule) {
   if (blockIdx.y >= blocks) return;
 
   // Winners
-  uint32_t unsorted = span.length;
   if (__builtin_expect(span.length > k, true)) {
     Cut cut;
     const uint32_t groups = find_candidates(block, window, k, schedule, blocks, cut);
     if (groups) {
       Selection<Block> selection(block, groups);
-      const LastWinner bar = selection.last_winner(k, cut);
-      if (problem.by_score) {
-        unsorted = selection.collect_ties_last(k, bar);
-      } else {
-        selection.collect(bar);
-      }
+      selection.collect(selection.last_winner(k, cut));
     }
   } else {
     const bool needs_keys = problem.values || problem.by_score;
@@ -183,50 +195,79 @@ __device__ void long_rows(const Problem& problem, const Schedule& schedule) {
 
   // Output
   if (blockIdx.y == 0) {
-    if (problem.by_score && unsorted > 1) sort_winners(block, unsorted);
-    write_results(block, problem, blockIdx.x * schedule.parts + blockIdx.z, span, window);
+    if (problem.by_score && span.length > 1) sort_winners(block, min(span.length, k));
+    const int64_t result_row = blockIdx.x * schedule.parts + blockIdx.z;
+    write_results(block, problem, {result_row * k, span.length, k}, span, window);
+    if (amends) __syncthreads(), amend();
   }
 #ifdef JAX_DSA_CLUSTERS
   if (blocks > 1) Cluster<Block>::wait();
 #endif
 }
 
-template <typename Score, uint32_t kThreads>
-__device__ void short_rows(const Problem& problem, const Schedule& schedule) {
-  using Block = Block<kThreads, false>;
-  Block block(shared_memory<Block>());
-  Candidate* const winners = block.shared.winners;
-  wait_for_inputs(schedule);
+template <typename Block, template <typename> class Team>
+struct ResidentShared {
+  typename Block::Shared block;
+  typename Team<Block>::Shared team;
+};
 
+template <typename Score, uint32_t kThreads, template <typename> class Team, typename Amend>
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    resident_kernel(const Problem problem, const Schedule schedule,
+                    const __grid_constant__ Amend amend) {
+  using Block = Block<kThreads, false>;
+  using Row = ResidentRow<Score, Block, Team<Block>>;
+  auto& shared = shared_memory<ResidentShared<Block, Team>>();
+  Block block(shared.block);
+  Team<Block> team(block, shared.team);
+  Candidate* const winners = block.shared.winners;
+  const uint32_t k = problem.k;
+  const bool amends = amend.is_needed();
+  wait_for_inputs();
+
+  // Window
   const Span span = clipped_window(problem);
   const Window<Score> window = open_window<Score>(problem, span);
-  const uint32_t count = min(problem.k, span.length);
-  if (__builtin_expect(span.length > count, true)) {
-    ResidentRow<Score, Block>(block, window, schedule.is_guarded).select(count);
+
+  // Winners
+  Share share = {0, span.length};
+  if (__builtin_expect(span.length > k, true)) {
+    Row row(block, team, window, schedule.is_guarded);
+    team.enlist((window.end - 1) / Row::kLength + 1);
+    if (team.member >= team.size) return;
+    share = row.select(k);
   } else {
+    team.enlist(1);
+    if (team.member) return;
 #pragma unroll 1
-    for (uint32_t i = block.thread; i < count; i += kThreads) winners[i].position = window.begin + i;
+    for (uint32_t i = block.thread; i < share.count; i += kThreads) {
+      winners[i].position = window.begin + i;
+    }
   }
+
+  // Output
   if (problem.by_score || problem.values) {
 #pragma unroll 4
-    for (uint32_t i = block.thread; i < count; i += kThreads) {
+    for (uint32_t i = block.thread; i < share.count; i += kThreads) {
       winners[i].key = window.key_at(winners[i].position);
     }
-    if (problem.by_score && count > 1) sort_winners(block, count);
   }
-  write_results(block, problem, blockIdx.x, span, window);
-}
-
-template <typename Score, uint32_t kThreads>
-__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
-    long_rows_kernel(const Problem problem, const Schedule schedule) {
-  long_rows<Score, kThreads>(problem, schedule);
-}
-
-template <typename Score, uint32_t kThreads>
-__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
-    short_rows_kernel(const Problem problem, const Schedule schedule) {
-  short_rows<Score, kThreads>(problem, schedule);
+  if (problem.by_score) {
+    if (team.size > 1) {
+      team.hand_winners_to_first(share.first, share.count, k);
+      if (team.member) return;
+      share.count = k;
+      __syncthreads();
+    }
+    if (share.count > 1) sort_winners(block, share.count);
+  }
+  const Slots slots = {int64_t{blockIdx.x} * k + share.first, share.count,
+                       span.length > k ? share.count : k};
+  write_results(block, problem, slots, span, window);
+  if (amends) {
+    team.meet();
+    if (team.member == 0) amend();
+  }
 }
 
 }  // namespace jax_dsa

@@ -1,49 +1,61 @@
 // Chooses a schedule for a problem from the device's limits, and launches it.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <algorithm>
-#include <map>
-
+#include "top_k_device.cuh"
 #include "top_k_kernel.cuh"
 
-// Tests lower this, to run the schedules of chips that have no clusters.
-#ifndef JAX_DSA_MAX_CLUSTER_SIZE
-#define JAX_DSA_MAX_CLUSTER_SIZE 16
-#endif
-
-#define JAX_DSA_TRY(call) \
-  if (const cudaError_t error = (call)) return error
-
 namespace jax_dsa {
+
+constexpr uint32_t kMaxK = Block<512>::kMaxK;
 
 struct Scratch {
   void* data;
   size_t bytes;
 };
 
-// What one kernel can do on one device.
-struct Limits {
-  int multiprocessors;
-  bool overlaps_launches;
-  int resident_clusters[kMaxClusterSize + 1];  // By size. Size 1 counts plain blocks.
-};
+template <typename Score, uint32_t kThreads, template <typename> class Team, typename Amend>
+using ResidentKernel = Kernel<resident_kernel<Score, kThreads, Team, Amend>, kThreads,
+                              sizeof(ResidentShared<Block<kThreads, false>, Team>)>;
 
-template <typename Score, uint32_t kThreads>
-class Launcher {
-  static constexpr size_t kSharedBytes = sizeof(typename Block<kThreads>::Shared);
-  static constexpr int64_t kPerChunk = Filter<Score, Block<kThreads>>::kPerChunk;
-  static constexpr auto kKernel = long_rows_kernel<Score, kThreads>;
-  static_assert(kSharedBytes <= 99 * 1024, "every supported chip must be able to run this");
+template <typename Score, uint32_t kThreads, typename Amend>
+using FilteringKernel = Kernel<filtering_kernel<Score, kThreads, Amend>, kThreads,
+                               sizeof(typename Block<kThreads>::Shared)>;
+
+template <typename Score, typename Amend = NoAmend>
+class TopK {
+  using Bits = typename Score::Bits;
+  static constexpr int64_t kPerChunk = Filter<Score, Block<512>>::kPerChunk;
 
  public:
-  static cudaError_t run(const Problem& problem, Scratch scratch, cudaStream_t stream) {
+  TopK(cudaStream_t stream, Scratch scratch, const Amend& amend = {})
+      : stream(stream), scratch(scratch), amend(amend) {}
+
+  cudaError_t launch(const Problem& problem) const {
+    const bool is_aligned = is_whole_vectors(problem, problem.columns);
+    const int64_t reach = int64_t{problem.columns} + (is_aligned ? 0 : Score::kPerVector - 1);
+    if (reach <= 2048 && problem.k <= Block<128>::kMaxK) {
+      return launch<ResidentKernel<Score, 128, Alone, Amend>>(problem, 1, 1, amend);
+    }
+    const int64_t blocks = (reach - 1) / 8192 + 1;
+    if (blocks <= 1) return launch<ResidentKernel<Score, 512, Alone, Amend>>(problem, 1, 1, amend);
+
+    using Clustered = ResidentKernel<Score, 512, Together, Amend>;
     Limits limits;
-    JAX_DSA_TRY(read_limits(limits));
+    JAX_DSA_TRY(Clustered::read_limits(limits));
+    if (blocks <= kMaxClusterSize && problem.rows <= limits.resident_clusters[blocks]) {
+      return launch<Clustered>(problem, blocks, 1, amend);
+    }
+    return filter(problem);
+  }
+
+ private:
+  cudaError_t filter(const Problem& problem) const {
+    using Whole = FilteringKernel<Score, 512, Amend>;
+    Limits limits;
+    JAX_DSA_TRY(Whole::read_limits(limits));
     const uint32_t cluster_size = cluster_size_for(problem, limits);
-    const uint32_t parts = parts_for(problem, limits, cluster_size, scratch);
-    if (parts == 1) return launch(problem, limits, cluster_size, 1, stream);
+    const uint32_t parts = parts_for(problem, limits, cluster_size);
+    if (parts == 1) return launch<Whole>(problem, cluster_size, 1, amend);
 
     // Each part of a row gets its own top k. Side by side, those make a short row with the same
     // top k, in the same order.
@@ -52,15 +64,14 @@ class Launcher {
     split.by_score = split.has_wide_indices = false;
     split.indices = scratch.data;
     split.values = static_cast<int32_t*>(scratch.data) + problem.rows * parts * problem.k;
-    JAX_DSA_TRY(launch(split, limits, 1, parts, stream));
+    JAX_DSA_TRY((launch<FilteringKernel<Score, 512, NoAmend>>(split, 1, parts, NoAmend{})));
     merge.scores = split.values;
     merge.labels = static_cast<int32_t*>(split.indices);
     merge.starts = merge.ends = nullptr;
     merge.columns = parts * problem.k;
-    return launch(merge, limits, cluster_size_for(merge, limits), 1, stream);
+    return TopK(stream, {}, amend).launch(merge);
   }
 
- private:
   // As many blocks a row as have a multiprocessor and a chunk each, and can all run at once.
   static uint32_t cluster_size_for(const Problem& problem, const Limits& limits) {
     if (problem.columns <= 2 * kPerChunk) return 1;
@@ -71,12 +82,10 @@ class Launcher {
   }
 
   // Splitting costs a second launch, so it is for rows that would keep a few blocks busy for long.
-  static uint32_t parts_for(const Problem& problem, const Limits& limits, uint32_t cluster_size,
-                            Scratch scratch) {
-    constexpr int64_t kChunksPerLaunch = 8;
+  uint32_t parts_for(const Problem& problem, const Limits& limits, uint32_t cluster_size) const {
+    constexpr int64_t kChunksPerLaunch = 6;
     const int64_t chunks = problem.columns / kPerChunk;
-    const int64_t bytes_per_part =
-        problem.rows * problem.k * (sizeof(int32_t) + sizeof(typename Score::Bits));
+    const int64_t bytes_per_part = problem.rows * problem.k * (sizeof(int32_t) + sizeof(Bits));
     const auto chunks_in_turn = [&](int64_t parts) {
       return chunks / parts + kChunksPerLaunch + parts * problem.k / kPerChunk / cluster_size;
     };
@@ -89,88 +98,27 @@ class Launcher {
     return best;
   }
 
-  static cudaError_t launch(const Problem& problem, const Limits& limits, uint32_t cluster_size,
-                            uint32_t parts, cudaStream_t stream) {
-    cudaLaunchAttribute attributes[2];
-    cudaLaunchConfig_t config = {{}, kThreads, kSharedBytes, stream, attributes, 0};
-    if (cluster_size > 1) attributes[config.numAttrs++] = cluster_of(cluster_size);
-    if (limits.overlaps_launches) {
-      cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
-      overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      overlap.val.programmaticStreamSerializationAllowed = 1;
-    }
-    const size_t bytes = problem.rows * problem.columns * sizeof(typename Score::Bits);
-    const bool is_guarded = (reinterpret_cast<uintptr_t>(problem.scores) | bytes) % sizeof(uint4);
-    config.gridDim = dim3(problem.rows, cluster_size, parts);
-    const Schedule schedule = {cluster_size, parts, 512 * kThreads, is_guarded, 2, 2};
-    return cudaLaunchKernelEx(&config, kKernel, problem, schedule);
+  static bool is_whole_vectors(const Problem& problem, int64_t scores) {
+    return (reinterpret_cast<uintptr_t>(problem.scores) | scores * sizeof(Bits)) % sizeof(uint4) == 0;
   }
 
-  static cudaLaunchAttribute cluster_of(uint32_t size) {
-    cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
-    attribute.val.clusterDim = {1, size, 1};
-    return attribute;
+  template <typename Kernel, typename Extra>
+  cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t parts,
+                     const Extra& extra) const {
+    const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
+    // Fetching ahead keeps memory busy through a long selection, and only crowds L2 otherwise.
+    const Schedule schedule = {cluster_size, parts, is_guarded, problem.k > 1024 ? 2u : 0u};
+    return Kernel::launch(dim3(problem.rows, cluster_size, parts), stream, problem, schedule, extra);
   }
 
-  // The queries take longer than the kernel, so each thread asks once for each device.
-  static cudaError_t read_limits(Limits& limits) {
-    thread_local std::map<int, Limits> known;
-    int device;
-    JAX_DSA_TRY(cudaGetDevice(&device));
-    if (!known.count(device)) {
-      JAX_DSA_TRY(prepare(device, limits));
-      known[device] = limits;
-    }
-    limits = known[device];
-    return cudaSuccess;
-  }
-
-  static cudaError_t prepare(int device, Limits& limits) {
-    limits = {};
-    cudaFuncAttributes compiled;
-    JAX_DSA_TRY(cudaFuncGetAttributes(&compiled, kKernel));
-    JAX_DSA_TRY(
-        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-    JAX_DSA_TRY(
-        cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    limits.overlaps_launches = compiled.ptxVersion >= 90;
-    if (!has_clusters(compiled.ptxVersion)) return cudaSuccess;
-
-    JAX_DSA_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    for (int size = 2; size <= JAX_DSA_MAX_CLUSTER_SIZE; ++size) {
-      cudaLaunchAttribute cluster = cluster_of(size);
-      const cudaLaunchConfig_t config = {dim3(1, size), kThreads, kSharedBytes, {}, &cluster, 1};
-      if (cudaOccupancyMaxActiveClusters(&limits.resident_clusters[size], kKernel, &config)) {
-        cudaGetLastError();  // The device refuses this size.
-        limits.resident_clusters[size] = 0;
-      }
-    }
-    return cudaSuccess;
-  }
+  cudaStream_t stream;
+  Scratch scratch;
+  Amend amend;
 };
-
-template <typename Score, uint32_t kThreads>
-cudaError_t launch_short(const Problem& problem, cudaStream_t stream) {
-  constexpr size_t kSharedBytes = sizeof(typename Block<kThreads, false>::Shared);
-  const auto kernel = short_rows_kernel<Score, kThreads>;
-  JAX_DSA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config = {dim3(problem.rows), kThreads, kSharedBytes, stream, &overlap, 1};
-  const size_t bytes = problem.rows * problem.columns * sizeof(typename Score::Bits);
-  const bool is_guarded = (reinterpret_cast<uintptr_t>(problem.scores) | bytes) % sizeof(uint4);
-  return cudaLaunchKernelEx(&config, kernel, problem, Schedule{1, 1, 0, is_guarded, 0, 2});
-}
 
 template <typename Score>
 cudaError_t launch_top_k(const Problem& problem, Scratch scratch, cudaStream_t stream) {
-  const bool is_aligned = (reinterpret_cast<uintptr_t>(problem.scores) | problem.columns * sizeof(typename Score::Bits)) % sizeof(uint4) == 0;
-  const int64_t reach = int64_t{problem.columns} + (is_aligned ? 0 : Score::kPerVector - 1);
-  if (reach <= 2048 && problem.k <= Block<128>::kMaxK) return launch_short<Score, 128>(problem, stream);
-  if (reach <= 8192) return launch_short<Score, 512>(problem, stream);
-  return Launcher<Score, 512>::run(problem, scratch, stream);
+  return TopK<Score>(stream, scratch).launch(problem);
 }
-
-constexpr uint32_t kMaxK = Block<512>::kMaxK;
 
 }  // namespace jax_dsa

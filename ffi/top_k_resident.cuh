@@ -1,35 +1,38 @@
-// Selects from a window that fits in one block's registers, 16 scores a thread, with no filter.
+// Selects from a window that fits in the registers of a team of blocks, 16 scores a thread.
 #pragma once
 
-#include "top_k_select.cuh"
+#include "top_k_team.cuh"
 
 namespace jax_dsa {
 
-template <typename Score, typename Block>
+// Where a block's winners go among the row's, and how many it has.
+struct Share {
+  uint32_t first, count;
+};
+
+// Sets of a thread's scores are masks of 16 bits.
+template <typename Score, typename Block, typename Team>
 class ResidentRow {
   static constexpr uint32_t kPerThread = 16, kVectors = kPerThread / Score::kPerVector;
   static constexpr uint32_t kStride = Block::kThreads * Score::kPerVector;
 
-  Block& block;
-  const Window<Score>& window;
-  uint4 vectors[kVectors] = {};
-  uint32_t probe;
-
  public:
   static constexpr uint32_t kLength = kPerThread * Block::kThreads;
 
-  __device__ ResidentRow(Block& block, const Window<Score>& window, bool is_guarded)
-      : block(block), window(window) {
+  // Starts the loads.
+  __device__ ResidentRow(Block& block, Team& team, const Window<Score>& window, bool is_guarded)
+      : block(block), team(team), window(window), base(team.member * kLength) {
     // Every warp probes the same 32 scores, and so agrees on the bins without a barrier.
     probe = window.bits_at(window.begin + __umulhi(block.lane * 0x9E3779B9u, window.length()));
     if (__builtin_expect(is_guarded, false)) {
 #pragma unroll
       for (uint32_t i = 0; i < kPerThread; ++i) {
-        if (is_inside(i)) Score::put(vectors[i / Score::kPerVector], i % Score::kPerVector, window.bits_at(position(i)));
+        if (!is_inside(i)) continue;
+        Score::put(vectors[i / Score::kPerVector], i % Score::kPerVector, window.bits_at(position(i)));
       }
       return;
     }
-    const auto* own = reinterpret_cast<const uint4*>(window.origin) + block.thread;
+    const auto* own = reinterpret_cast<const uint4*>(window.origin + base) + block.thread;
     __builtin_assume(__isGlobal(own));
 #pragma unroll
     for (uint32_t v = 0; v < kVectors; ++v) {
@@ -37,27 +40,39 @@ class ResidentRow {
     }
   }
 
-  // Writes the positions of the k winners, in order.
-  __device__ void select(uint32_t k) {
-    auto& shared = block.shared;
-    if (block.thread == 0) shared.finalist_count = 0;
+  // Writes the positions of this block's winners, in order. Each round narrows the contenders to
+  // one bin, and nearly always the first leaves few enough to rank.
+  __device__ Share select(uint32_t k) {
+    if (block.thread == 0) block.shared.finalist_count = 0;
     __syncthreads();
-    uint32_t bins[kPerThread];
-    fill_histogram(bins);
-    const uint4 found = block.find_bin(k, [&](Bin bin) { return uint4{bin.index, k - bin.before, bin.count}; });
-    const uint32_t bar = found.x, rank = found.y, count = found.z;
-    if (__builtin_expect(count <= Block::kMaxFinalists, true)) {
-      publish(mask_of([&](uint32_t i) { return bins[i] < bar; }));
-      mark_finalists(mask_of([&](uint32_t i) { return bins[i] == bar; }), count, rank);
-      collect(own_marks());
-    } else {
-      collect(marks_by_keys(k));
+    uint32_t bins[kPerThread], winners = 0;
+    bin_by_value(bins);
+    for (uint32_t rank = k;;) {
+#pragma unroll
+      for (const uint32_t bin : bins) atomicAdd(&block.shared.histogram[bin], 1);
+      const Bar bar = team.find_bar(rank, earlier_winners);
+      const uint32_t contenders = mask_of([&](uint32_t i) { return bins[i] == bar.bin; });
+      winners |= mask_of([&](uint32_t i) { return bins[i] < bar.bin; });
+      if (__builtin_expect(bar.count <= Block::kMaxFinalists, true)) {
+        publish(winners);
+        mark_finalists(contenders, bar);
+        return collect(own_marks());
+      }
+      const Range keys = team.hull(hull_of(contenders));
+      if (keys.low == keys.high) {
+        const uint32_t ties = first_ties(contenders, bar);
+        publish(winners);
+        return collect(ties | own_marks());
+      }
+      bin_by_key(bins, contenders, keys);
+      rank = bar.rank;
     }
   }
 
  private:
   __device__ uint32_t position(uint32_t i) const {
-    return block.thread * Score::kPerVector + i / Score::kPerVector * kStride + i % Score::kPerVector;
+    const uint32_t vector = i / Score::kPerVector;
+    return base + block.thread * Score::kPerVector + vector * kStride + i % Score::kPerVector;
   }
 
   __device__ bool is_inside(uint32_t i) const { return position(i) - window.begin < window.length(); }
@@ -68,24 +83,44 @@ class ResidentRow {
 
   // The bins cut the probes' range, and some more, into equal steps. Any steps give the right
   // answer, because a better score never gets a later bin. NaN saturates to the first.
-  __device__ void fill_histogram(uint32_t (&bins)[kPerThread]) {
+  __device__ void bin_by_value(uint32_t (&bins)[kPerThread]) const {
     const uint32_t key = Score::key(probe);
     const bool is_finite = key > kLowestKey && key < Score::kNanKey - 1;
-    const float high = Score::value(Score::bits(__reduce_max_sync(kAllLanes, is_finite ? key : kLowestKey)));
-    const float low = Score::value(Score::bits(__reduce_min_sync(kAllLanes, is_finite ? key : Score::kNanKey)));
+    const auto value_of = [](uint32_t key) { return Score::value(Score::bits(key)); };
+    const float high = value_of(__reduce_max_sync(kAllLanes, is_finite ? key : kLowestKey));
+    const float low = value_of(__reduce_min_sync(kAllLanes, is_finite ? key : Score::kNanKey));
     const float slope = fminf(fmaxf(0.6f * reciprocal(high - low), 1e-30f), 1e30f);
     const float intercept = fmaf(high, slope, 0.35f);
 #pragma unroll
     for (uint32_t i = 0; i < kPerThread; ++i) {
       const float depth = __saturatef(fmaf(Score::value(bits(i)), -slope, intercept));
-      bins[i] = __float_as_uint(depth * __uint_as_float(Block::kBins - 1));  // Denormals count in ones.
+      // Denormals count in ones, so the product's bits are the bin.
+      bins[i] = __float_as_uint(depth * __uint_as_float(Team::kBins - 1));
     }
-    if (window.begin || window.end < kLength) {
+    if (window.begin > base || window.end < base + kLength) {
 #pragma unroll
       for (uint32_t i = 0; i < kPerThread; ++i) bins[i] = is_inside(i) ? bins[i] : Block::kBins;
     }
+  }
+
+  __device__ void bin_by_key(uint32_t (&bins)[kPerThread], uint32_t mask, Range keys) const {
+    const uint32_t shift = 32 - __clz((keys.high - keys.low) / Team::kBins);
 #pragma unroll
-    for (const uint32_t bin : bins) atomicAdd(&block.shared.histogram[bin], 1);
+    for (uint32_t i = 0; i < kPerThread; ++i) {
+      bins[i] = mask >> i & 1 ? (keys.high - Score::key(bits(i))) >> shift : Block::kBins;
+    }
+  }
+
+  __device__ Range hull_of(uint32_t mask) {
+    // Or the compiler works out the keys ahead of the loop, for rows that never need them.
+    for (uint4& v : vectors) asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w));
+    Range keys = {0xFFFFFFFFu, 0};
+#pragma unroll
+    for (uint32_t i = 0; i < kPerThread; ++i) {
+      const uint32_t key = Score::key(bits(i));
+      if (mask >> i & 1) keys = {min(keys.low, key), max(keys.high, key)};
+    }
+    return keys;
   }
 
   template <typename Test>
@@ -102,10 +137,11 @@ class ResidentRow {
 
   // The marks have a byte for each vector. Through them, threads come to own adjacent scores.
   __device__ void publish(uint32_t mask) {
+    constexpr uint32_t kWholeVector = (1 << Score::kPerVector) - 1;
     auto* bytes = reinterpret_cast<uint8_t*>(block.shared.marks);
 #pragma unroll
     for (uint32_t v = 0; v < kVectors; ++v) {
-      bytes[v * Block::kThreads + block.thread] = mask >> v * Score::kPerVector & (1 << Score::kPerVector) - 1;
+      bytes[v * Block::kThreads + block.thread] = mask >> v * Score::kPerVector & kWholeVector;
     }
   }
 
@@ -116,52 +152,58 @@ class ResidentRow {
     return __byte_perm(nibbles | nibbles >> 4, 0, 0x4420);
   }
 
-  // Marks the `rank` best of the `count` scores in the last winner's bin. A warp ranks each.
-  __device__ void mark_finalists(uint32_t mask, uint32_t count, uint32_t rank) {
+  // Marks those of the last bin's scores that win. Four threads rank each.
+  __device__ void mark_finalists(uint32_t mask, Bar bar) {
     auto& shared = block.shared;
     while (mask) {
       const uint32_t at = position(take_highest_bit(mask));
       shared.spare[atomicInc(&shared.finalist_count, Block::kMaxFinalists)] = {window.key_at(at), at};
     }
     __syncthreads();
-#pragma unroll 1
-    for (uint32_t i = block.warp; i < count; i += Block::kWarps) {
-      const Candidate finalist = shared.spare[i];
-      uint32_t better = 0;
-#pragma unroll 1
-      for (uint32_t j = block.lane; j < count; j += 32) better += beats(shared.spare[j], finalist);
-      if (__reduce_add_sync(kAllLanes, better) < rank && block.lane == 0) {
-        const uint32_t bit = finalist.position / Score::kPerVector * 8 + finalist.position % Score::kPerVector;
-        atomicOr(&shared.marks[bit / 32], 1u << bit % 32);
-      }
+    const Candidate* finalists = team.share_finalists(bar);
+    if (8 * block.warp >= bar.count) return;
+    const uint32_t own = block.thread / 4;
+    const Candidate finalist = finalists[min(own, bar.count - 1)];
+    uint32_t better = 0;
+#pragma unroll 4
+    for (uint32_t i = block.lane % 4; i < bar.count; i += 4) better += beats(finalists[i], finalist);
+    better += __shfl_xor_sync(kAllLanes, better, 1);
+    better += __shfl_xor_sync(kAllLanes, better, 2);
+    if (better >= bar.rank || own >= bar.count || block.lane % 4) return;
+    earlier_winners += finalist.position < base;
+    if (const uint32_t at = finalist.position - base; at < kLength) {
+      const uint32_t bit = at / Score::kPerVector * 8 + at % Score::kPerVector;
+      atomicOr(&shared.marks[bit / 32], 1u << bit % 32);
     }
   }
 
-  // For a bin with too many scores in it: ties, or a range that the probes misjudged.
-  __device__ uint32_t marks_by_keys(uint32_t k) {
-    uint32_t keys[kPerThread];
-#pragma unroll
-    for (uint32_t i = 0; i < kPerThread; ++i) keys[i] = is_inside(i) ? Score::key(bits(i)) : kNoKey;
-    const auto for_each_group = [&](auto visit) {
-#pragma unroll
-      for (uint32_t i = 0; i < kPerThread; i += 4) visit(uint4{keys[i], keys[i + 1], keys[i + 2], keys[i + 3]});
-    };
-    const LastWinner bar = find_last_winner(block, for_each_group, k, {kLowestKey, kEverywhere, kNoKey});
-    publish(mask_of([&](uint32_t i) { return keys[i] == bar.key; }));
+  // The marks of those that win, when all of the last bin's scores tie.
+  __device__ uint32_t first_ties(uint32_t mask, Bar bar) {
+    if (block.thread == 0) earlier_winners += min(bar.earlier, bar.rank);
+    publish(mask);
     uint32_t ties = own_marks();
-    const uint32_t ties_before = block.sum(__popc(ties)).before;
-    if (ties_before >= bar.ties) ties = 0;
-    while (ties && ties_before + __popc(ties) > bar.ties) take_highest_bit(ties);
-    publish(mask_of([&](uint32_t i) { return keys[i] > bar.key; }));
-    return ties | own_marks();
+    const uint32_t before = bar.earlier + block.sum(__popc(ties)).before;
+    if (before >= bar.rank) return 0;
+    while (before + __popc(ties) > bar.rank) take_highest_bit(ties);
+    return ties;
   }
 
-  __device__ void collect(uint32_t marks) {
+  __device__ Share collect(uint32_t marks) {
     const uint32_t own_count = __popc(marks);
-    Candidate* next = block.shared.winners + block.sum(own_count).before + own_count;
-    while (marks) (--next)->position = block.thread * kPerThread + take_highest_bit(marks);
+    const Sum sum = block.sum(own_count | earlier_winners << 16);
+    Candidate* next = block.shared.winners + (sum.before & 0xFFFF) + own_count;
+    while (marks) (--next)->position = base + block.thread * kPerThread + take_highest_bit(marks);
     __syncthreads();
+    return {sum.total >> 16, sum.total & 0xFFFF};
   }
+
+  Block& block;
+  Team& team;
+  const Window<Score>& window;
+  const uint32_t base;  // The position of this block's first score.
+  uint4 vectors[kVectors] = {};
+  uint32_t probe;
+  uint32_t earlier_winners = 0;  // Summed over the threads, the winners in earlier blocks.
 };
 
 }  // namespace jax_dsa

@@ -21,6 +21,7 @@ template <typename Score, typename Block>
 class Sample {
   static constexpr bool kIsPacked = sizeof(typename Score::Bits) == 2;
   static constexpr uint32_t kThreadBits = log2_of(Block::kThreads);
+  static constexpr uint32_t kLengthPerRun = 512 * Block::kThreads;
 
   Block& block;
   uint32_t first_run, window_runs, runs = 1;
@@ -28,7 +29,7 @@ class Sample {
 
  public:
   // Starts the loads.
-  __device__ Sample(Block& block, const Window<Score>& window, uint32_t length_per_run)
+  __device__ Sample(Block& block, const Window<Score>& window)
       : block(block), first_run((window.begin + 3) / 4), window_runs(window.end / 4 - first_run) {
     if (window.length() <= 4 * Block::kThreads) {
       runs = 0;
@@ -47,7 +48,7 @@ class Sample {
       load_vector<0>(drawn, next_run(), true);
     }
 #pragma unroll 1
-    for (; runs < 8 && runs * length_per_run < window.length(); ++runs) {
+    for (; runs < 8 && runs * kLengthPerRun < window.length(); ++runs) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                    :
                    : "r"(uint32_t(__cvta_generic_to_shared(&stored(runs)))), "l"(next_run()),

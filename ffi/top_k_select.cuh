@@ -108,18 +108,6 @@ class Selection {
     __syncthreads();
   }
 
-  // Likewise, but those that tie for last place come at the end. Returns the number of the others.
-  __device__ uint32_t collect_ties_last(uint32_t k, LastWinner bar) {
-    const Sum counts = count(bar.key);
-    uint32_t better = counts.before % kTie, tie = counts.total % kTie + counts.before / kTie;
-    for_each_candidate([&](Candidate candidate) {
-      if (candidate.key > bar.key) block.shared.winners[better++] = candidate;
-      if (candidate.key == bar.key && tie < k) block.shared.winners[tie++] = candidate;
-    });
-    __syncthreads();
-    return counts.total % kTie;
-  }
-
  private:
   static constexpr uint32_t kTie = 1 << 16;
 
@@ -153,7 +141,6 @@ class Selection {
     });
     return block.sum(counts);
   }
-
 };
 
 // Makes room in a full list by keeping its k best. Later positions must then beat them outright.

@@ -5,41 +5,70 @@
 
 namespace jax_dsa {
 
-// Merges runs of doubling width. Each entry finds its place by a search in the run beside its own.
-template <typename Block>
-__device__ void merge_sort(Block& block, uint32_t count) {
-  Candidate *from = block.shared.winners, *to = block.shared.spare;
-  for (uint32_t width = 1; width < count || from != block.shared.winners; width *= 2) {
-#pragma unroll 1
-    for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
-      const Candidate own = from[i];
-      const uint32_t beside = (i & ~(width - 1)) ^ width;
-      uint32_t ahead = 0;
-#pragma unroll 1
-      for (uint32_t step = width; step; step /= 2) {
-        const uint32_t probe = beside + ahead + step - 1;
-        if (ahead < width && probe < count && beats(from[probe], own)) ahead += step;
-      }
-      to[(i & ~width) + ahead] = own;
-    }
-    __syncthreads();
-    Candidate* const merged = to;
-    to = from;
-    from = merged;
+// Far quicker than `match.any` when the bytes differ.
+inline __device__ uint32_t lanes_alike(uint32_t byte) {
+  uint32_t alike = kAllLanes;
+#pragma unroll
+  for (uint32_t bit = 1; bit < 256; bit *= 2) {
+    const uint32_t have_it = __ballot_sync(kAllLanes, byte & bit);
+    alike &= byte & bit ? have_it : ~have_it;
   }
+  return alike;
+}
+
+// A stable sort by one byte of the key at a time, so ties stay in order of position. Each warp has
+// a stretch of the winners, and a 16-bit counter for each value of the byte.
+template <typename Block>
+__device__ void radix_sort(Block& block, uint32_t count, Range keys) {
+  Candidate *from = block.shared.winners, *to = block.shared.spare;
+  uint16_t* const counters = reinterpret_cast<uint16_t*>(block.shared.histogram) + block.warp;
+  const uint32_t stretch = (count + Block::kThreads - 1) / Block::kThreads * 32;
+  for (uint32_t shift = 0; shift < 32 && (keys.high - keys.low) >> shift; shift += 8) {
+    const auto deal = [&](bool is_placing) {
+      __syncthreads();
+#pragma unroll 1
+      for (uint32_t i = block.warp * stretch + block.lane, n = 0; n < stretch; i += 32, n += 32) {
+        const Candidate own = from[min(i, count - 1)];
+        const uint32_t digit = (keys.high - own.key) >> shift & 255;
+        const uint32_t alike = lanes_alike(digit) & __ballot_sync(kAllLanes, i < count);
+        const uint32_t slot = counters[digit * Block::kWarps] + __popc(alike << 31 - block.lane) - 1;
+        __syncwarp();
+        if (i < count && alike >> block.lane == 1) counters[digit * Block::kWarps] = slot + 1;
+        if (i < count && is_placing) to[slot] = own;
+        __syncwarp();
+      }
+      __syncthreads();
+    };
+    block.own_bins() = {};
+    deal(false);
+    const uint4 pairs = block.own_bins();
+    uint32_t start = block.sum((pairs.x + pairs.y + pairs.z + pairs.w) * 0x10001u >> 16).before;
+    block.own_bins() = map(pairs, [&](uint32_t pair) {
+      const uint32_t starts = start * 0x10001u + (pair << 16);
+      start += pair * 0x10001u >> 16;
+      return starts;
+    });
+    deal(true);
+    Candidate* const sorted = to;
+    to = from;
+    from = sorted;
+  }
+#pragma unroll 1
+  for (uint32_t i = block.thread; i < count; i += Block::kThreads) block.shared.winners[i] = from[i];
 }
 
 // Deals the first `count` winners into bins by key, then ranks each among the few in its bin.
 template <typename Block>
 __device__ void sort_winners(Block& block, uint32_t count) {
-  constexpr uint32_t kCrowded = 160;  // From here on, merging is faster.
+  constexpr uint32_t kCrowded = 128;  // From here on, the radix sort is faster.
   auto& shared = block.shared;
-  uint32_t best = 0;
+  Range keys = {0xFFFFFFFFu, 0};
 #pragma unroll 1
   for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
-    best = max(best, shared.winners[i].key);
+    keys = {min(keys.low, shared.winners[i].key), max(keys.high, shared.winners[i].key)};
   }
-  const WideningBins<Block::kBins> bins = {block.max(best)};
+  keys = block.hull(keys);
+  const WideningBins<Block::kBins> bins = {keys.high};
 #pragma unroll 1
   for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
     atomicAdd(&shared.histogram[bins.of(shared.winners[i].key)], 1);
@@ -48,11 +77,8 @@ __device__ void sort_winners(Block& block, uint32_t count) {
 
   const uint4 own = block.own_bins();
   const uint32_t start = block.sum(own.x + own.y + own.z + own.w).before;
-  block.own_bins() = {start, start + own.x, start + own.x + own.y,
-                                   start + own.x + own.y + own.z};
-  if (__syncthreads_or(max_of(own) > kCrowded)) {
-    return merge_sort(block, count);
-  }
+  block.own_bins() = {start, start + own.x, start + own.x + own.y, start + own.x + own.y + own.z};
+  if (__syncthreads_or(max_of(own) > kCrowded)) return radix_sort(block, count, keys);
 
 #pragma unroll 1
   for (uint32_t i = block.thread; i < count; i += Block::kThreads) {

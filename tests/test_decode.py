@@ -47,9 +47,9 @@ def random_operands(rows, keys, heads, formats):
     [
         (1, 1, 64, 20_032, 64, jnp.float32),
         (3, 4, 64, 1024, 256, jnp.bfloat16),
-        (5, 7, 32, 1000, 1, jnp.float16),
+        (5, 7, 32, 1000, 8, jnp.float16),
         (300, 1, 32, 208, 16, jnp.float32),
-        (4, 2, 32, 1001, None, jnp.float32),
+        (4, 2, 32, 1000, None, jnp.float32),
     ],
 )
 def test_selects_exactly(formats, sequences, queries, heads, length, page_size, weight_dtype):
@@ -76,7 +76,7 @@ def test_absent_keys_lose_to_minus_infinity(order):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "page_size", "block_size"), [("fp4", 64, 8), ("fp8", None, 2)])
+@pytest.mark.parametrize(("format", "page_size", "block_size"), [("fp4", 64, 8), ("fp8", None, 128)])
 def test_candidates_for_many_queries(format, page_size, block_size):
     rng = np.random.default_rng(0)
     q, keys, weights = inputs.exact_indexer((2, 150), (2, 1024), 32, 128, (format, format))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_dsa._candidates import Candidates
+from jax_dsa._candidates import Candidates, kept
 from jax_dsa._chunks import Span, take
 from jax_dsa._dims import Dim, ceil_div
 from jax_dsa._pages import PagedKeys, pages_of
@@ -57,15 +57,12 @@ def select_present(
         )
     columns = jnp.arange(scores.shape[2], dtype=jnp.int32)
     allowed = is_present(keys, entries, candidates, columns) & inside(columns, starts, ends)
-    counts = jnp.cumsum(jnp.broadcast_to(allowed, scores.shape), axis=2, dtype=jnp.int32)
-    places = jnp.where(allowed, counts - 1, scores.shape[2])
-    sources = jnp.put_along_axis(
-        jnp.zeros_like(counts), places, columns, 2, inplace=False, mode="drop"
-    )
+    allowed = jnp.broadcast_to(allowed, scores.shape)
+    sources = kept(jnp.broadcast_to(columns, scores.shape), allowed)
     results = select(
         scores=take_chosen(scores, sources, 0),
         starts=None,
-        ends=counts[..., -1],
+        ends=allowed.sum(-1, jnp.int32),
         offsets=None,
         order=order,
         wanted=wanted | {"indices"},
