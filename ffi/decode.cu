@@ -50,7 +50,7 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
                   ffi::BufferR2<ffi::S32> page_table, Integers blocks, Integers first_entry,
                   ffi::ResultBuffer<ffi::F32> values, ffi::ResultBufferR3<ffi::S32> indices,
                   ffi::ResultBufferR3<ffi::F32> scores, ffi::ResultBuffer<ffi::U8> scratch,
-                  int64_t block_size, bool by_score, int64_t tuning) {
+                  int64_t block_size, bool by_score) {
   if (!are_vectors(q, q_scales, 4) || !are_vectors(keys, key_scales, 3) ||
       (q.element_type() == ffi::U8 && keys.element_type() != ffi::U8)) {
     return ffi::Error::InvalidArgument(
@@ -61,7 +61,8 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
   const int64_t pages = keys.dimensions()[0], page_size = keys.dimensions()[1];
   const bool is_paged = page_table.element_count();
   const int64_t positions = is_paged ? page_table.dimensions()[1] * page_size : page_size;
-  const int64_t columns = blocks.element_count() ? blocks.element_count() / rows * block_size : positions;
+  const int64_t columns =
+      blocks.element_count() ? blocks.element_count() / rows * block_size : positions;
   const int64_t sizes = kTileKeys | page_size | (blocks.element_count() ? block_size : 0);
   const int64_t run_keys = sizes & -sizes;
   const ffi::DataType weight_type = weights.element_type();
@@ -70,7 +71,8 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
       std::max({rows, positions, columns, block_size}) > kLargestSize) {
     return ffi::Error::InvalidArgument(
         "decode takes 32 or 64 heads, pages and blocks of 8 * 2^i keys, from 8 to 2^30 keys in "
-        "eights, at most 2^30 queries, and k up to " + std::to_string(kMaxK));
+        "eights, at most 2^30 queries, and k up to " +
+        std::to_string(kMaxK));
   }
   if ((weight_type != ffi::F32 && weight_type != ffi::BF16 && weight_type != ffi::F16) ||
       weights.element_count() != rows * heads || !is_empty_or_holds(starts, rows) ||
@@ -78,7 +80,8 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
       blocks.element_count() % rows || (is_paged ? page_table.dimensions()[0] : pages) < entries ||
       indices->element_count() != rows * k || !is_empty_or_holds(*values, rows * k) ||
       scores->element_count() != rows * columns) {
-    return ffi::Error::InvalidArgument("decode's operands and results do not match q[B, T, H, 128]");
+    return ffi::Error::InvalidArgument(
+        "decode's operands and results do not match q[B, T, H, 128]");
   }
 
   Problem problem = {to_vectors(q, q_scales), to_vectors(keys, key_scales), weights.untyped_data()};
@@ -99,12 +102,7 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
   problem.page_bits = __builtin_ctzll(page_size);
   problem.block_bits = __builtin_ctzll(block_size);
   problem.run_bits = __builtin_ctzll(run_keys);
-  Tune tune;
-  if (tuning & 1) tune.trigger = 0;
-  if (tuning & 2) tune.once = 0;
-  tune.resident = tuning >> 4 & 15;
-  tune.variant = tuning >> 8 & 15;
-  cudaError_t error = (heads == 64 ? score<64> : score<32>)(problem, device, stream, tune);
+  cudaError_t error = (heads == 64 ? score<64> : score<32>)(problem, device, stream);
   if (!error && k) {
     const Choice choice = {data_or_null(offsets), data_or_null(*values), indices->typed_data(),
                            static_cast<int>(k), by_score};
@@ -135,8 +133,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaDecodeV1, decode,
                                   .Ret<ffi::BufferR3<ffi::F32>>()  // scores
                                   .Ret<ffi::Buffer<ffi::U8>>()     // scratch
                                   .Attr<int64_t>("block_size")
-                                  .Attr<bool>("by_score")
-                                  .Attr<int64_t>("tuning"),
+                                  .Attr<bool>("by_score"),
                               {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace jax_dsa::decode

@@ -15,7 +15,6 @@ from jax_dsa._quantize import Quantized, is_fp4
 from jax_dsa._xla.indexer import ChunkScorer
 from jax_dsa.ffi import load, top_k
 
-TUNING = 0
 _FEW_QUERIES = 8  # More than these repay a scorer that keeps them and shares the keys.
 _RUN = 8  # The fewest neighbouring keys that the kernel copies at once.
 _LARGEST_SIZE = 2**30
@@ -108,6 +107,5 @@ def _call(
         *(jnp.zeros((0, 0), jnp.int32) if x is None else x for x in optional),
         block_size=candidates.block_size if candidates else 1,
         by_score=order == "score",
-        tuning=TUNING,
     )
     return {"scores": scores, "indices": indices, "all": all_scores}

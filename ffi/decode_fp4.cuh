@@ -12,7 +12,9 @@ __device__ inline float power_of_two(uint32_t scale) {
   return __uint_as_float(max(scale << 23, 1u << 22));
 }
 
-__device__ inline uint32_t byte_of(uint32_t word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
+__device__ inline uint32_t byte_of(uint32_t word, int i) {
+  return __byte_perm(word, 0, 0x4440 + i);
+}
 
 // A vector's four scale bytes.
 struct VectorScale {

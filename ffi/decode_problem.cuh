@@ -79,7 +79,8 @@ class KeyFinder {
   __device__ Run run(int column, int size) const {
     const int first = column < columns_.end ? any_position(column) : -1, first_slot = slot(first);
     if (first_slot < 0 || visible_.is_empty()) return {};
-    return {first_slot, {column + max(visible_.start - first, 0), column + min(visible_.end - first, size)}};
+    return {first_slot,
+            {column + max(visible_.start - first, 0), column + min(visible_.end - first, size)}};
   }
 
   // The key's row in its array, or -1 if there is none.

@@ -9,26 +9,28 @@
 
 namespace jax_dsa::decode {
 
-#define DECODE_8(i)                                                                             \
+#define DECODE_8(i)                                                                          \
   "+f"(dots[i]), "+f"(dots[i + 1]), "+f"(dots[i + 2]), "+f"(dots[i + 3]), "+f"(dots[i + 4]), \
       "+f"(dots[i + 5]), "+f"(dots[i + 6]), "+f"(dots[i + 7])
 #define DECODE_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define DECODE_NEXT_16 \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define DECODE_INPUTS "r"(keys[0]), "r"(keys[1]), "r"(keys[2]), "r"(keys[3]), "l"(q), "r"(+adds)
-#define DECODE_PRODUCT(types, options)                                                        \
-  if constexpr (kHeads == 64) {                                                               \
-    asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %37, 0;\n"                             \
-                 "wgmma.mma_async.sync.aligned.m64n64" types " {" DECODE_FIRST_16             \
-                 ", " DECODE_NEXT_16 "}, {%32, %33, %34, %35}, %36, adds, " options "; }"     \
-                 : DECODE_8(0), DECODE_8(8), DECODE_8(16), DECODE_8(24)                       \
-                 : DECODE_INPUTS);                                                            \
-  } else {                                                                                    \
-    asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %21, 0;\n"                             \
-                 "wgmma.mma_async.sync.aligned.m64n32" types " {" DECODE_FIRST_16             \
-                 "}, {%16, %17, %18, %19}, %20, adds, " options "; }"                         \
-                 : DECODE_8(0), DECODE_8(8)                                                   \
-                 : DECODE_INPUTS);                                                            \
+#define DECODE_PRODUCT(types, options)                                                       \
+  if constexpr (kHeads == 64) {                                                              \
+    asm volatile(                                                                            \
+        "{ .reg .pred adds; setp.ne.u32 adds, %37, 0;\n"                                     \
+        "wgmma.mma_async.sync.aligned.m64n64" types " {" DECODE_FIRST_16 ", " DECODE_NEXT_16 \
+        "}, {%32, %33, %34, %35}, %36, adds, " options "; }"                                 \
+        : DECODE_8(0), DECODE_8(8), DECODE_8(16), DECODE_8(24)                               \
+        : DECODE_INPUTS);                                                                    \
+  } else {                                                                                   \
+    asm volatile(                                                                            \
+        "{ .reg .pred adds; setp.ne.u32 adds, %21, 0;\n"                                     \
+        "wgmma.mma_async.sync.aligned.m64n32" types " {" DECODE_FIRST_16                     \
+        "}, {%16, %17, %18, %19}, %20, adds, " options "; }"                                 \
+        : DECODE_8(0), DECODE_8(8)                                                           \
+        : DECODE_INPUTS);                                                                    \
   }
 
 template <int kHeads, bool kInFp8>
@@ -43,7 +45,8 @@ __device__ inline void multiply_step(float (&dots)[kHeads / 2], const uint32_t (
 
 // FP8 takes four steps and one panel of `q`. bfloat16 takes eight steps and two panels.
 template <int kHeads, int kSteps>
-__device__ inline void multiply(float (&dots)[kHeads / 2], uint32_t (&keys)[kSteps][4], uint32_t q) {
+__device__ inline void multiply(float (&dots)[kHeads / 2], uint32_t (&keys)[kSteps][4],
+                                uint32_t q) {
 #pragma unroll
   for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(keys[i / 4][i % 4]));
   hopper::begin_products();

@@ -98,7 +98,8 @@ __device__ inline bool load_wide_query(const Problem& problem, int row, uint8_t*
       __nv_fp8x2_e4m3 narrow_pair;
       narrow_pair.__x = x.word(i / 2) >> i % 2 * 16;
       const __nv_bfloat162_raw pair = __float22bfloat162_rn(static_cast<float2>(narrow_pair));
-      reinterpret_cast<uint32_t*>(panel + hopper::swizzled(x.head, x.block % 2 * 4 + i / 4))[i % 4] =
+      reinterpret_cast<uint32_t*>(panel +
+                                  hopper::swizzled(x.head, x.block % 2 * 4 + i / 4))[i % 4] =
           is_fp4 ? widen(x.word(i / 4) >> i % 4 * 8, scale) : pair.y << 16 | pair.x;
     }
     misfits |= is_fp4 && VectorScale(x.scale).misfits_query(x.parts[0]);

@@ -84,7 +84,8 @@ __device__ inline void Resolver::operator()() const {
   }
   if (above == chosen || !__syncthreads_or(has_absent)) return;
 
-  int lowest = 0, filled = choice.by_score ? above : 0;  // Best first, the others keep their places.
+  int lowest = 0,
+      filled = choice.by_score ? above : 0;  // Best first, the others keep their places.
   for (int first = window.start; first < window.end; first += blockDim.x) {
     const int column = first + threadIdx.x, position = finder.position(column);
     const bool is_present = finder.slot(position) >= 0;

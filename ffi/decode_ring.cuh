@@ -9,8 +9,9 @@
 
 namespace jax_dsa::decode {
 
-template <bool kFp4, int kStages>
+template <bool kFp4>
 struct alignas(1024) Ring {
+  static constexpr int kStages = kFp4 ? 8 : 2;
   static constexpr int kKeyBytes = kFp4 ? kChannels / 2 : kChannels;
   using Cursor = hopper::Cursor<kStages>;
 
@@ -20,6 +21,8 @@ struct alignas(1024) Ring {
     Window present[kTileKeys / kShortestRun];  // The columns of each run that hold a key.
     uint64_t filled, drained;
   } notes[kStages];
+  Job job;  // One with no tiles ends the block's work.
+  uint64_t job_posted, job_taken;
 
   __device__ uint32_t filled(Cursor at) { return hopper::shared_address(&notes[at.slot].filled); }
   __device__ uint32_t drained(Cursor at) { return hopper::shared_address(&notes[at.slot].drained); }
@@ -30,8 +33,18 @@ struct alignas(1024) Ring {
       hopper::init_barrier(filled({int(threadIdx.x)}), 1);
       hopper::init_barrier(drained({int(threadIdx.x)}), hopper::kWarpgroup / 32);
       hopper::publish_to_products();
+    } else if (threadIdx.x == 32) {
+      hopper::init_barrier(hopper::shared_address(&job_posted), 1);
+      hopper::init_barrier(hopper::shared_address(&job_taken), hopper::kWarpgroup / 32);
     }
     __syncthreads();
+  }
+
+  __device__ Job take_job(int parity) {
+    hopper::wait(hopper::shared_address(&job_posted), parity);
+    const Job taken = job;
+    hopper::arrive_as_warp(hopper::shared_address(&job_taken));
+    return taken;
   }
 
   // Each lane looks up one run, and copies it when its tile's turn comes.
@@ -41,7 +54,10 @@ struct alignas(1024) Ring {
     const uint64_t policy = hopper::cache_policy(schedule.is_read_once);
     if (!kFp4) hopper::prefetch_map(problem.key_map);
     Cursor at;
-    for_each_in_share(problem, schedule, [&](const Bundle& bundle, int first, int end) {
+    int parity = 0;
+    for_each_in_share(problem, schedule, [&](const Job& next) {
+      post(next, parity ^= 1);
+      auto [bundle, first, end] = next;
       const KeyFinder finder(problem, bundle.entry, bundle.first_row, bundle.columns);
       for (const int batch = 32 * run_keys / kTileKeys; first < end; first += batch) {
         const Run run = finder.run(first * kTileKeys + lane * run_keys, run_keys);
@@ -54,9 +70,18 @@ struct alignas(1024) Ring {
         }
       }
     });
+    post({}, parity ^ 1);
   }
 
  private:
+  __device__ void post(const Job& next, int parity) {
+    hopper::wait(hopper::shared_address(&job_taken), parity);
+    __syncwarp();
+    if (threadIdx.x % 32) return;
+    job = next;
+    hopper::arrive(hopper::shared_address(&job_posted));
+  }
+
   __device__ void copy(const Problem& problem, Run run, int key, Cursor at, uint64_t policy) {
     const uint32_t values = hopper::shared_address(keys[at.slot] + key * kKeyBytes);
     if (kFp4) {

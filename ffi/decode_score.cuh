@@ -14,15 +14,17 @@ namespace jax_dsa::decode {
 
 constexpr int kBlockThreads = kScoringThreads + 32;
 
-template <int kHeads, bool kFp4, int kStages>
+template <int kHeads, bool kFp4>
 class Scorer {
-  using Ring = Ring<kFp4, kStages>;
+  using Ring = Ring<kFp4>;
   static constexpr int kBarrier = 1;
   static constexpr int kSegmentTiles = 32;  // A misfit makes this many tiles slow.
 
  public:
+  static constexpr int kBlocksPerProcessor = kFp4 ? 3 : 4;
+
   struct alignas(1024) Shared {
-    uint8_t wide_query[kFp4 ? 2 * hopper::kPanelBytes : 1024];
+    uint8_t wide_query[kFp4 ? 2 * hopper::kPanelBytes : 1024];  // For misfits.
     Ring ring;
     float weights[kMostQueries + 1][kHeads];  // The last are those of the wide query.
   };
@@ -169,22 +171,20 @@ class Scorer {
   const bool owns_key_ = lane_ % 4 < 2;
 };
 
-template <typename Scorer, int kResident>
-__global__ void __launch_bounds__(kBlockThreads, kResident)
+template <typename Scorer>
+__global__ void __launch_bounds__(kBlockThreads, Scorer::kBlocksPerProcessor)
     score_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
   auto& shared = hopper::block_memory<typename Scorer::Shared>();
   shared.ring.init();
   hopper::wait_for_previous_kernel();
-  if (schedule.trigger == 1) hopper::allow_next_kernel();
-  if (hopper::warpgroup() == 1) {
-    shared.ring.fill(problem, schedule);
-    if (schedule.trigger == 2) hopper::allow_next_kernel();
-    return;
-  }
+  hopper::allow_next_kernel();
+  if (hopper::warpgroup() == 1) return shared.ring.fill(problem, schedule);
   Scorer scorer(problem, shared);
-  for_each_in_share(problem, schedule, [&](const Bundle& bundle, int first, int end) {
-    scorer.score(bundle, first, end);
-  });
+  for (int parity = 0;; parity ^= 1) {
+    const Job job = shared.ring.take_job(parity);
+    if (job.first_tile == job.end_tile) return;
+    scorer.score(job.bundle, job.first_tile, job.end_tile);
+  }
 }
 
 }  // namespace jax_dsa::decode

@@ -17,7 +17,6 @@ struct Schedule {
   int bundles, entry_bundles, bundle_queries;
   int least_tiles;    // In a share.
   bool is_read_once;  // Keys should then not push the scores out of L2.
-  int trigger;
 };
 
 struct Bundle {
@@ -31,7 +30,9 @@ struct Bundle {
 };
 
 __device__ inline Bundle find_bundle(const Problem& problem, const Schedule& schedule, int number) {
-  const int entry = schedule.entry_bundles == 1 ? number : number / schedule.entry_bundles;
+  const int entry = __builtin_expect(schedule.entry_bundles == 1, true)
+                        ? number
+                        : number / schedule.entry_bundles;
   const int first = (number - entry * schedule.entry_bundles) * schedule.bundle_queries;
   const int queries = min(schedule.bundle_queries, problem.queries - first);
   Bundle bundle = {entry, entry * problem.queries + first, queries, {problem.columns, 0}};
@@ -44,21 +45,25 @@ __device__ inline Bundle find_bundle(const Problem& problem, const Schedule& sch
   return bundle;
 }
 
-// Calls `visit(bundle, first_tile, end_tile)` for each bundle that has tiles in this block's share.
-// Each warp works this out for itself, 32 bundles at a time.
+// A bundle's tiles in one block's share.
+struct alignas(16) Job {
+  Bundle bundle;
+  int first_tile, end_tile;
+};
+
+// Calls `visit(job)` for each job of this block. One warp works them out, 32 bundles at a time.
 template <typename Visit>
 __device__ inline void for_each_in_share(const Problem& problem, const Schedule& schedule,
                                          Visit visit) {
   const int lane = threadIdx.x % 32, first = blockIdx.x * kGroupBundles;
   const int end = min(first + kGroupBundles, schedule.bundles);
-  if (problem.ends && first + 8 * lane < end) {  // Spares the loop below its waits for memory.
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(problem.ends + first + 8 * lane));
-  }
-  uint32_t total = 0;
+  Bundle own = find_bundle(problem, schedule, first + lane);
+  uint32_t total = own.tiles();
 #pragma unroll 1
-  for (int number = first; number < end; number += 32) {
-    total += __reduce_add_sync(kWholeWarp, find_bundle(problem, schedule, number + lane).tiles());
+  for (int number = first + 32; number < end; number += 32) {
+    total += find_bundle(problem, schedule, number + lane).tiles();
   }
+  total = __reduce_add_sync(kWholeWarp, total);
   const uint32_t fair = max(total / gridDim.y, schedule.least_tiles);
   const uint32_t extra = total - min(fair * gridDim.y, total);
   uint32_t done = blockIdx.y * fair + min(blockIdx.y, extra), passed = 0;
@@ -66,7 +71,6 @@ __device__ inline void for_each_in_share(const Problem& problem, const Schedule&
 
 #pragma unroll 1
   for (int number = first; done < stop;) {
-    const Bundle own = find_bundle(problem, schedule, number + lane);
     uint32_t so_far = own.tiles();
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
@@ -77,12 +81,16 @@ __device__ inline void for_each_in_share(const Problem& problem, const Schedule&
     const auto of_owner = [&](int x) { return __shfl_sync(kWholeWarp, x, min(owner, 31)); };
     if (owner == 32) {
       number += 32, passed += of_owner(so_far);
+      own = find_bundle(problem, schedule, number + lane);
       continue;
     }
-    const Bundle bundle = {of_owner(own.entry), of_owner(own.first_row), of_owner(own.queries),
+    const Bundle bundle = {of_owner(own.entry),
+                           of_owner(own.first_row),
+                           of_owner(own.queries),
                            {of_owner(own.columns.start), of_owner(own.columns.end)}};
     const uint32_t left = passed + of_owner(so_far) - done, tiles = min(left, stop - done);
-    visit(bundle, bundle.end_tile() - left, bundle.end_tile() - left + tiles);
+    const int first_tile = bundle.end_tile() - left;
+    visit(Job{bundle, first_tile, int(first_tile + tiles)});
     done += tiles;
   }
 }

@@ -28,7 +28,8 @@ __device__ inline uint32_t shared_address(const void* x) { return __cvta_generic
 template <typename Shared>
 __device__ inline Shared& block_memory() {
   extern __shared__ __align__(1024) uint8_t whole[];
-  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(whole), 0)));
+  return *static_cast<Shared*>(
+      __cvta_shared_to_generic(__shfl_sync(~0u, shared_address(whole), 0)));
 }
 
 // Makes the compiler work out again what follows from `x`, and not keep it all in registers.
@@ -107,10 +108,11 @@ __device__ inline void pass_threads(int name, int threads) {
 
 __device__ inline bool sync_or(int name, int threads, bool x) {
   uint32_t any = x;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "+r"(any)
-               : "r"(name), "r"(threads)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "r"(name), "r"(threads)
+      : "memory");
   return any;
 }
 
@@ -136,8 +138,10 @@ __device__ inline void arrive(uint32_t barrier) {
 
 __device__ inline void arrive_as_warp(uint32_t barrier) {
   __syncwarp();
-  asm volatile("{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+          barrier)
+      : "memory");
 }
 
 __device__ inline void arrive_after_copies(uint32_t barrier) {
@@ -231,9 +235,9 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void add_to_global(float* to, float a, float b, float c, float d) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c),
-               "f"(d)
+__device__ inline void add_to_global(float* to, const float (&x)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
                : "memory");
 }
 
@@ -250,7 +254,8 @@ __device__ inline void store_fragment(uint32_t to, const uint32_t (&x)[4]) {
                : "memory");
 }
 
-// Where this thread points for the warpgroup's 64 x 16 fragment number `step` of side-by-side panels.
+// Where this thread points for the warpgroup's 64 x 16 fragment number `step` of side-by-side
+// panels.
 __device__ inline uint32_t fragment(uint32_t panels, int step) {
   const uint32_t thread = threadIdx.x % kWarpgroup;
   const uint32_t first = panels + swizzled(thread / 32 * 16 + thread % 16, thread / 16 % 2);
@@ -325,27 +330,29 @@ __device__ inline uint64_t describe_strip(uint32_t address) {
   return 256ull / 16 << 32 | (128 / 16 << 16 | address / 16);
 }
 
-#define DSA_8(x, i) \
+#define DSA_8(x, i)                                                                           \
   "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), \
       "+f"(x[i + 6]), "+f"(x[i + 7])
 #define DSA_32(x, i) DSA_8(x, i), DSA_8(x, i + 8), DSA_8(x, i + 16), DSA_8(x, i + 24)
 #define DSA_128(x) DSA_32(x, 0), DSA_32(x, 32), DSA_32(x, 64), DSA_32(x, 96)
-#define DSA_TEN(n) \
-  "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define DSA_TEN(n)                                                                                 \
+  "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n \
+  "9, "
 #define DSA_FIRST_30 DSA_TEN() DSA_TEN(1) DSA_TEN(2)
 #define DSA_FIRST_32 "{" DSA_FIRST_30 "%30, %31}"
-#define DSA_FIRST_128                                                                          \
+#define DSA_FIRST_128                                                                           \
   "{" DSA_FIRST_30 DSA_TEN(3) DSA_TEN(4) DSA_TEN(5) DSA_TEN(6) DSA_TEN(7) DSA_TEN(8) DSA_TEN(9) \
       DSA_TEN(10) DSA_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}"
-#define DSA_TYPED_PRODUCT(shape, type, adds, operands, ...)                                    \
-  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds ", 0;\n"                           \
+#define DSA_TYPED_PRODUCT(shape, type, adds, operands, ...)                                   \
+  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds                                   \
+               ", 0;\n"                                                                       \
                "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands "; }" \
                : __VA_ARGS__)
-#define DSA_PRODUCT(shape, ...)                      \
-  if constexpr (std::is_same_v<Element, half>) {     \
-    DSA_TYPED_PRODUCT(shape, "f16", __VA_ARGS__);    \
-  } else {                                           \
-    DSA_TYPED_PRODUCT(shape, "bf16", __VA_ARGS__);   \
+#define DSA_PRODUCT(shape, ...)                    \
+  if constexpr (std::is_same_v<Element, half>) {   \
+    DSA_TYPED_PRODUCT(shape, "f16", __VA_ARGS__);  \
+  } else {                                         \
+    DSA_TYPED_PRODUCT(shape, "bf16", __VA_ARGS__); \
   }
 
 // Starts c[64, 64] = a[64, 16] b[64, 16]^T, plus c if `adds`.
@@ -381,7 +388,8 @@ template <typename Element, int kCount>
 __device__ inline void store_columns(uint32_t panels, const float (&c)[kCount], int step) {
   uint32_t pairs[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pairs[i] = pack<Element>(c[8 * step + 2 * i], c[8 * step + 2 * i + 1]);
+  for (int i = 0; i < 4; ++i)
+    pairs[i] = pack<Element>(c[8 * step + 2 * i], c[8 * step + 2 * i + 1]);
   store_fragment(fragment(panels, step), pairs);
 }
 

@@ -30,8 +30,8 @@ struct Inputs {
     const auto q_shape = q.dimensions(), key_shape = keys.dimensions();
     if (q.element_type() != ffi::F8E4M3FN || keys.element_type() != ffi::F8E4M3FN ||
         q_shape.size() != 4 || key_shape.size() != 3) {
-      return ffi::Unexpected(
-          ffi::Error::InvalidArgument("the indexer takes FP8 queries of rank 4 and keys of rank 3"));
+      return ffi::Unexpected(ffi::Error::InvalidArgument(
+          "the indexer takes FP8 queries of rank 4 and keys of rank 3"));
     }
     const int64_t rows = q_shape[0] * q_shape[1], key_rows = key_shape[0] * key_shape[1];
     const int64_t width = rows ? page_table.element_count() / q_shape[0] : 0;
@@ -47,7 +47,8 @@ struct Inputs {
           "with their scales, and from 1 to 2^30 queries and keys"));
     }
     Problem problem = {};
-    if (const cudaError_t error = map_rows(problem.keys, keys.untyped_data(), key_rows, kTileKeys)) {
+    if (const cudaError_t error =
+            map_rows(problem.keys, keys.untyped_data(), key_rows, kTileKeys)) {
       return ffi::Unexpected(to_error(error));
     }
     problem.q = static_cast<const uint8_t*>(q.untyped_data());
@@ -81,7 +82,8 @@ ffi::Error store(Problem problem, float* scores, bool fill_outside, int processo
   while (tasks() < 3 * processors && problem.span > (tasks() < processors / 2 ? 256 : 4096)) {
     problem.span = (problem.span / kStepKeys + 1) / 2 * kStepKeys;
   }
-  return to_error(launch<kHeads>(problem, Storer<kQueries>{scores, fill_outside}, processors, stream));
+  return to_error(
+      launch<kHeads>(problem, Storer<kQueries>{scores, fill_outside}, processors, stream));
 }
 
 template <int kHeads, typename Sink = Selector<kTileColumns / kHeads>>
@@ -102,8 +104,9 @@ ffi::Error scores_handler(cudaStream_t stream, int32_t device, const Inputs& inp
     return ffi::Error::InvalidArgument("the indexer gives scores[B, T, N]");
   }
   problem->first_entry = data_or_null(first_entry);
-  return (inputs.heads() == 64 ? store<64> : store<32>)(*problem, scores->typed_data(), fill_outside,
-                                                        count_processors(device), stream);
+  return (inputs.heads() == 64 ? store<64> : store<32>)(*problem, scores->typed_data(),
+                                                        fill_outside, count_processors(device),
+                                                        stream);
 }
 
 ffi::Error top_k_handler(cudaStream_t stream, int32_t device, const Inputs& inputs,
@@ -117,9 +120,11 @@ ffi::Error top_k_handler(cudaStream_t stream, int32_t device, const Inputs& inpu
     return ffi::Error::InvalidArgument(
         "the indexer takes offsets[B, T] and gives indices[B, T, k] and scores like them");
   }
-  return (inputs.heads() == 64 ? select<64> : select<32>)(
-      *problem, data_or_null(offsets), data_or_null(*scores), indices->typed_data(), k,
-      earlier_indices.element_count(), count_processors(device), stream);
+  return (inputs.heads() == 64 ? select<64> : select<32>)(*problem, data_or_null(offsets),
+                                                          data_or_null(*scores),
+                                                          indices->typed_data(), k,
+                                                          earlier_indices.element_count(),
+                                                          count_processors(device), stream);
 }
 
 auto bind_inputs() {
@@ -141,8 +146,8 @@ template <auto handler>
 constexpr auto with_inputs = [](cudaStream_t stream, int32_t device, auto q, auto q_scales,
                                 auto weights, auto keys, auto key_scales, auto page_table,
                                 auto starts, auto ends, auto... rest) -> ffi::Error {
-  return handler(stream, device,
-                 {q, q_scales, weights, keys, key_scales, page_table, starts, ends}, rest...);
+  return handler(stream, device, {q, q_scales, weights, keys, key_scales, page_table, starts, ends},
+                 rest...);
 };
 
 }  // namespace

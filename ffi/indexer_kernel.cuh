@@ -20,8 +20,9 @@ struct Shared {
 };
 
 template <int kHeads, bool kPaged, typename Sink>
-__global__ __launch_bounds__(kThreads, 1) void indexer_kernel(
-    const __grid_constant__ Problem problem, const __grid_constant__ Sink sink) {
+__global__ __launch_bounds__(kThreads,
+                             1) void indexer_kernel(const __grid_constant__ Problem problem,
+                                                    const __grid_constant__ Sink sink) {
   auto& shared = block_memory<Shared<kTileColumns / kHeads, Sink>>();
   if (threadIdx.x == 0) {
     for (auto& stages : shared.operands.loaded) {
@@ -48,8 +49,8 @@ template <int kHeads, typename Sink>
 cudaError_t launch(const Problem& problem, const Sink& sink, int processors, cudaStream_t stream) {
   constexpr int kQueries = kTileColumns / kHeads, kBytes = sizeof(Shared<kQueries, Sink>);
   static_assert(kBytes <= 227 * 1024);
-  const auto kernel = problem.page_table ? indexer_kernel<kHeads, true, Sink>
-                                         : indexer_kernel<kHeads, false, Sink>;
+  const auto kernel =
+      problem.page_table ? indexer_kernel<kHeads, true, Sink> : indexer_kernel<kHeads, false, Sink>;
   if (const cudaError_t error =
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes)) {
     return error;

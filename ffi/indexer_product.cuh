@@ -13,10 +13,10 @@ using namespace hopper;
   JAX_DSA_4(c, i), JAX_DSA_4(c, i + 4), JAX_DSA_4(c, i + 8), JAX_DSA_4(c, i + 12)
 #define JAX_DSA_64(c, i) \
   JAX_DSA_16(c, i), JAX_DSA_16(c, i + 16), JAX_DSA_16(c, i + 32), JAX_DSA_16(c, i + 48)
-#define JAX_DSA_WGMMA(constraint, accumulate, a, b)                                  \
+#define JAX_DSA_WGMMA(constraint, accumulate, a, b)                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 " DSA_FIRST_128 \
-               ", %128, %129, " #accumulate ", 1, 1;"                                \
-               : JAX_DSA_64(constraint, 0), JAX_DSA_64(constraint, 64)               \
+               ", %128, %129, " #accumulate ", 1, 1;"                                 \
+               : JAX_DSA_64(constraint, 0), JAX_DSA_64(constraint, 64)                \
                : "l"(a), "l"(b))
 
 // Starts d = a[64, 128] * b[256, 128]^T on one warpgroup. Lane l of warp w gets, in

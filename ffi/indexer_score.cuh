@@ -123,7 +123,8 @@ __device__ inline void score(const Problem& problem, Operands& operands,
       float dots[128];
       wait(barriers + 8 * stage.slot, stage.parity);
       sync_threads(kTurnBarrier + side, kScoringThreads);
-      start_product(dots, Matrix(tiles + stage.slot * kTileBytes), Matrix(shared_address(operands.q)));
+      start_product(dots, Matrix(tiles + stage.slot * kTileBytes),
+                    Matrix(shared_address(operands.q)));
       pass_threads(kTurnBarrier + 1 - side, kScoringThreads);
 
       // Having taken the turn together, all four warps are done with the tile before this one.
@@ -134,7 +135,8 @@ __device__ inline void score(const Problem& problem, Operands& operands,
       float scales[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        scales[half] = __ldg(problem.key_scales + min((is_absent ? 0 : row) + own_key + 8 * half, last_row));
+        scales[half] =
+            __ldg(problem.key_scales + min((is_absent ? 0 : row) + own_key + 8 * half, last_row));
       }
       auto& step = ring.steps[at.slot];
       wait(shared_address(&step.drained), at.parity ^ 1);
@@ -145,7 +147,8 @@ __device__ inline void score(const Problem& problem, Operands& operands,
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const float score = sum_heads<kHeads>(dots, weights, half, group) * scales[half];
-          step.scores[4 * group][own_place + 8 * half] = is_absent ? __int_as_float(kAbsentBits) : score;
+          step.scores[4 * group][own_place + 8 * half] =
+              is_absent ? __int_as_float(kAbsentBits) : score;
         }
       }
       arrive_as_warp(shared_address(&step.filled));

@@ -91,10 +91,11 @@ class Candidates {
 
   // A branch around the store would cost this lone warp far more than the predicate.
   __device__ void put(int place, Candidate candidate, bool is_kept) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.v2.u32 [%0], {%1, %2}; }" ::"r"(
-                     shared_address(storage_->list + place)),
-                 "r"(candidate.rank), "r"(candidate.signed_column), "r"(+is_kept)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.v2.u32 [%0], {%1, %2}; }" ::"r"(
+            shared_address(storage_->list + place)),
+        "r"(candidate.rank), "r"(candidate.signed_column), "r"(+is_kept)
+        : "memory");
   }
 
   // A cut that keeps from k to k + slack candidates. Each round narrows its range to one bin.

@@ -38,7 +38,8 @@ struct Storer {
                    reinterpret_cast<const float4*>(step[query])[lane]);
           } else if (query < task.queries) {
 #pragma unroll 1
-            for (int column = first + lane; column < min(first + kStepKeys, task.span.end); column += 32) {
+            for (int column = first + lane; column < min(first + kStepKeys, task.span.end);
+                 column += 32) {
               const bool counts = column >= windows[i].start && column < windows[i].end;
               __stcs(rows[i] + column, counts ? step[query][column - first] : -INFINITY);
             }
@@ -56,9 +57,11 @@ struct Storer {
 
   static __device__ void fill(float* row, Window unseen, bool is_aligned) {
     const int width = is_aligned ? 4 : 1;
-    for (int column = unseen.start + width * (threadIdx.x % 32); column < unseen.end; column += 32 * width) {
+    for (int column = unseen.start + width * (threadIdx.x % 32); column < unseen.end;
+         column += 32 * width) {
       if (is_aligned) {
-        __stcs(reinterpret_cast<float4*>(row + column), {-INFINITY, -INFINITY, -INFINITY, -INFINITY});
+        __stcs(reinterpret_cast<float4*>(row + column),
+               {-INFINITY, -INFINITY, -INFINITY, -INFINITY});
       } else {
         __stcs(row + column, -INFINITY);
       }

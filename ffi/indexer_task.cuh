@@ -30,8 +30,8 @@ struct Window {
 
 __device__ inline Window window_of(const Problem& problem, int row) {
   const int start = problem.starts ? min(max(problem.starts[row], 0), problem.columns) : 0;
-  return {start, problem.ends ? min(max(problem.ends[row], start), problem.columns)
-                              : problem.columns};
+  return {start,
+          problem.ends ? min(max(problem.ends[row], start), problem.columns) : problem.columns};
 }
 
 // A few neighbouring queries, against one span of keys.

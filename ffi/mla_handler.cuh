@@ -18,10 +18,10 @@ inline ffi::ErrorOr<Problem> read_problem(ffi::AnyBuffer q, ffi::AnyBuffer kv,
                                           ffi::BufferR1<ffi::S32> lengths, float scale) {
   const ffi::DataType type = q.element_type();
   const auto q_shape = q.dimensions(), kv_shape = kv.dimensions();
-  if ((type != ffi::BF16 && type != ffi::F16) || kv.element_type() != type ||
-      q_shape.size() != 4 || kv_shape.size() != 3 || q_shape[0] != kv_shape[0] ||
-      q_shape[3] != kv_shape[2] || (q_shape[3] != kValueDim && q_shape[3] != kValueDim + kTile) ||
-      kv_shape[1] > INT32_MAX || !q.element_count()) {
+  if ((type != ffi::BF16 && type != ffi::F16) || kv.element_type() != type || q_shape.size() != 4 ||
+      kv_shape.size() != 3 || q_shape[0] != kv_shape[0] || q_shape[3] != kv_shape[2] ||
+      (q_shape[3] != kValueDim && q_shape[3] != kValueDim + kTile) || kv_shape[1] > INT32_MAX ||
+      !q.element_count()) {
     return ffi::Unexpected(ffi::Error::InvalidArgument(
         "sparse_mla takes bfloat16 or float16 q[B, T, H, D] and kv[B, N, D], with D 512 or 576"));
   }

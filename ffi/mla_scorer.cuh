@@ -107,7 +107,8 @@ struct Scorer {
         load_fragment(queries[step], fragment(stage.panel(0), step));
       }
       if (half == 1) {
-        store_fragment(shared_base() + kQueryStripOffset + strip_offset(), queries[kStepsInRegisters]);
+        store_fragment(shared_base() + kQueryStripOffset + strip_offset(),
+                       queries[kStepsInRegisters]);
 #pragma unroll
         for (int step = 0; step < kHasTail * kStepsPerPanel; ++step) {
           uint32_t pairs[4];
@@ -140,7 +141,8 @@ struct Scorer {
         if (i < kStepsInRegisters) {
           multiply_transposed<Element>(x, queries[i], part, i > 0);
         } else {
-          multiply_transposed<Element>(x, describe_strip(shared_base() + kQueryStripOffset), part, true);
+          multiply_transposed<Element>(x, describe_strip(shared_base() + kQueryStripOffset), part,
+                                       true);
         }
       }
     }

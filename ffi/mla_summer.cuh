@@ -25,21 +25,24 @@ struct Gatherer {
     const int32_t* indices = problem.indices_of(task) + tile * kTile;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      rows[i] = tile < 0 ? problem.first_head(task) + copied_row(i) : __ldg(indices + copied_row(i));
+      rows[i] =
+          tile < 0 ? problem.first_head(task) + copied_row(i) : __ldg(indices + copied_row(i));
     }
   }
 
   __device__ void fill(Stage stage) {
     if (task >= problem.tasks) return;
     const uint32_t count = tile < 0 ? problem.heads : problem.keys;
-    const uint32_t matrix = problem.row(task) / (tile < 0 ? problem.splits : problem.rows_per_entry);
+    const uint32_t matrix =
+        problem.row(task) / (tile < 0 ? problem.splits : problem.rows_per_entry);
     const char* source = (tile < 0 ? problem.q : problem.kv) + size_t{matrix} * count * kRowBytes +
                          half * kHalfPanels * kPanelRowBytes + threadIdx.x % 8 * 16;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool is_present = rows[i] < count;
       const char* from = source + size_t{is_present ? rows[i] : 0} * kRowBytes;
-      const uint32_t to = stage.panel(half * kHalfPanels) + swizzled(copied_row(i), threadIdx.x % 8);
+      const uint32_t to =
+          stage.panel(half * kHalfPanels) + swizzled(copied_row(i), threadIdx.x % 8);
 #pragma unroll
       for (int panel = 0; panel < kHalfPanels + kHasTail; ++panel) {
         if (panel < kHalfPanels || half == 1) {

@@ -1,6 +1,7 @@
-// The XLA FFI handler of sparse MLA's backward pass. docs/attention.md gives the format of the call.
+// The XLA FFI handler of sparse MLA's backward pass. docs/attention.md gives the format of the
+// call.
 
-#include "mla_backward.cuh"
+#include "mla_backward_kernel.cuh"
 #include "mla_handler.cuh"
 
 namespace jax_dsa::mla {
@@ -23,9 +24,9 @@ ffi::Error differentiate(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer k
         "[B * T, H], and gives gradients like q and kv");
   }
   forward->lse = lse.typed_data();
-  const backward::Problem problem = {*forward,    bytes(d_out),       kept.typed_data(),
-                                     d_common.typed_data(), bytes(*d_q), d_kv->typed_data(),
-                                     scale};
+  const backward::Problem problem = {
+      *forward,           bytes(d_out), kept.typed_data(), d_common.typed_data(), bytes(*d_q),
+      d_kv->typed_data(), scale};
   const bool has_tail = q.dimensions()[3] > kValueDim;
   const auto run =
       q.element_type() == ffi::F16

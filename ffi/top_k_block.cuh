@@ -7,7 +7,9 @@ namespace jax_dsa {
 
 constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
 
-constexpr __host__ __device__ uint32_t log2_of(uint32_t x) { return x > 1 ? 1 + log2_of(x / 2) : 0; }
+constexpr __host__ __device__ uint32_t log2_of(uint32_t x) {
+  return x > 1 ? 1 + log2_of(x / 2) : 0;
+}
 
 struct alignas(8) Candidate {
   uint32_t key, position;
@@ -78,7 +80,8 @@ struct Block {
   static constexpr uint32_t kBins = 4 * kThreads;
   static constexpr uint32_t kMaxK = kThreads < 512 ? 8 * kThreads : 4096;
   static constexpr uint32_t kMaxFinalists = kThreads / 4;
-  static constexpr uint32_t kCapacity = kFilters ? 14 * kThreads : 4;  // 512 threads then fit in 99 KB.
+  static constexpr uint32_t kCapacity =
+      kFilters ? 14 * kThreads : 4;  // 512 threads then fit in 99 KB.
 
   struct Shared {
     union {
@@ -156,7 +159,8 @@ struct Block {
       Bin bin = {4 * thread, before, own.x};
       if (before + own.x < rank) bin = {4 * thread + 1, before + own.x, own.y};
       if (before + own.x + own.y < rank) bin = {4 * thread + 2, before + own.x + own.y, own.z};
-      if (before + own_total - own.w < rank) bin = {4 * thread + 3, before + own_total - own.w, own.w};
+      if (before + own_total - own.w < rank)
+        bin = {4 * thread + 3, before + own_total - own.w, own.w};
       return describe(bin);
     });
   }

@@ -90,8 +90,9 @@ class Filter {
   // Reads the first vector, and a last one that is not whole, score by score.
   __device__ void stage_ends() {
     const uint32_t last = to / Score::kPerVector * Score::kPerVector;
-    const uint32_t position =
-        block.lane < Score::kPerVector ? block.lane : max(last, Score::kPerVector) + block.lane - Score::kPerVector;
+    const uint32_t position = block.lane < Score::kPerVector
+                                  ? block.lane
+                                  : max(last, Score::kPerVector) + block.lane - Score::kPerVector;
     if (position >= window.begin && position < to && (position - at) / kPerWarp == block.warp) {
       reinterpret_cast<Bits*>(block.shared.chunk)[position - at] = window.bits_at(position);
     }
@@ -111,7 +112,8 @@ class Filter {
     uint32_t mask = Score::exceeding(vectors, Score::bound_below(lowest));
     if constexpr (kPerThread == 16) mask *= 0x10001u;
     mask = __funnelshift_l(mask, mask, rotation * Score::kPerVector);
-    const uint32_t inside = first < to && lowest <= Score::kNanKey ? min(to - first, kPerThread) : 0;
+    const uint32_t inside =
+        first < to && lowest <= Score::kNanKey ? min(to - first, kPerThread) : 0;
     mask &= __funnelshift_lc(kAllLanes, 0, inside);
     return first ? mask : mask & kAllLanes << window.begin;
   }

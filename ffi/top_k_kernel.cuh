@@ -24,10 +24,10 @@ struct Problem {
 };
 
 struct Schedule {
-  uint32_t cluster_size;    // The grid is rows x cluster_size x parts.
-  uint32_t parts;           // Each part of a window gets a row of results.
-  bool is_guarded;          // The array's first or last 16-byte vector is not whole.
-  uint32_t ahead;           // How many chunks ahead of the filter L2 is asked to fetch.
+  uint32_t cluster_size;  // The grid is rows x cluster_size x parts.
+  uint32_t parts;         // Each part of a window gets a row of results.
+  bool is_guarded;        // The array's first or last 16-byte vector is not whole.
+  uint32_t ahead;         // How many chunks ahead of the filter L2 is asked to fetch.
 };
 
 // Keeps the compiler from starting any work on `x` before the loads above it are under way.
@@ -47,7 +47,8 @@ __device__ uint32_t find_candidates(Block& block, const Window<Score>& window, u
     Sample<Score, Block> sample(block, window);
     uint32_t from = 0, to = after_loads(window.end);
     if (blocks > 1) {
-      const uint32_t share = ((to - 1) / Filter::kPerWarp / after_loads(blocks) + 1) * Filter::kPerWarp;
+      const uint32_t share =
+          ((to - 1) / Filter::kPerWarp / after_loads(blocks) + 1) * Filter::kPerWarp;
       from = blockIdx.y * share;
       to = min(from + share, to);
     }
@@ -61,7 +62,8 @@ __device__ uint32_t find_candidates(Block& block, const Window<Score>& window, u
     if (blocks > 1) {
       Cluster<Block> cluster(block, blocks, count);
       const bool is_enough = cluster.total() >= k;
-      const uint32_t groups = is_enough && blockIdx.y == 0 ? cluster.gather(after_loads(k), cut) : 0;
+      const uint32_t groups =
+          is_enough && blockIdx.y == 0 ? cluster.gather(after_loads(k), cut) : 0;
       cluster.arrive();
       if (is_enough) return groups;
       cluster.wait();
@@ -86,7 +88,8 @@ __device__ void write_indices(Block& block, const Problem& problem, Slots slots,
   Index* indices = static_cast<Index*>(problem.indices) + slots.first;
 #pragma unroll 1
   for (uint32_t i = block.thread; i < slots.count; i += Block::kThreads) {
-    int32_t column = i < slots.used ? int32_t(column_of_origin + block.shared.winners[i].position) : -1;
+    int32_t column =
+        i < slots.used ? int32_t(column_of_origin + block.shared.winners[i].position) : -1;
     if (problem.labels) column = problem.labels[int64_t{blockIdx.x} * problem.columns + column];
     indices[i] = column < 0 ? ~Index{0} : column + offset;
   }

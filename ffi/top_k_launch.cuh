@@ -99,7 +99,8 @@ class TopK {
   }
 
   static bool is_whole_vectors(const Problem& problem, int64_t scores) {
-    return (reinterpret_cast<uintptr_t>(problem.scores) | scores * sizeof(Bits)) % sizeof(uint4) == 0;
+    return (reinterpret_cast<uintptr_t>(problem.scores) | scores * sizeof(Bits)) % sizeof(uint4) ==
+           0;
   }
 
   template <typename Kernel, typename Extra>
@@ -108,7 +109,8 @@ class TopK {
     const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
     // Fetching ahead keeps memory busy through a long selection, and only crowds L2 otherwise.
     const Schedule schedule = {cluster_size, parts, is_guarded, problem.k > 1024 ? 2u : 0u};
-    return Kernel::launch(dim3(problem.rows, cluster_size, parts), stream, problem, schedule, extra);
+    return Kernel::launch(dim3(problem.rows, cluster_size, parts), stream, problem, schedule,
+                          extra);
   }
 
   cudaStream_t stream;

@@ -28,7 +28,8 @@ class ResidentRow {
 #pragma unroll
       for (uint32_t i = 0; i < kPerThread; ++i) {
         if (!is_inside(i)) continue;
-        Score::put(vectors[i / Score::kPerVector], i % Score::kPerVector, window.bits_at(position(i)));
+        Score::put(vectors[i / Score::kPerVector], i % Score::kPerVector,
+                   window.bits_at(position(i)));
       }
       return;
     }
@@ -46,7 +47,7 @@ class ResidentRow {
     if (block.thread == 0) block.shared.finalist_count = 0;
     __syncthreads();
     uint32_t bins[kPerThread], winners = 0;
-    bin_by_value(bins);
+    bin_by_value(bins, window.length() >= 16 * k);
     for (uint32_t rank = k;;) {
 #pragma unroll
       for (const uint32_t bin : bins) atomicAdd(&block.shared.histogram[bin], 1);
@@ -75,22 +76,26 @@ class ResidentRow {
     return base + block.thread * Score::kPerVector + vector * kStride + i % Score::kPerVector;
   }
 
-  __device__ bool is_inside(uint32_t i) const { return position(i) - window.begin < window.length(); }
+  __device__ bool is_inside(uint32_t i) const {
+    return position(i) - window.begin < window.length();
+  }
 
   __device__ uint32_t bits(uint32_t i) const {
     return Score::get(vectors[i / Score::kPerVector], i % Score::kPerVector);
   }
 
-  // The bins cut the probes' range, and some more, into equal steps. Any steps give the right
-  // answer, because a better score never gets a later bin. NaN saturates to the first.
-  __device__ void bin_by_value(uint32_t (&bins)[kPerThread]) const {
+  // The bins cut the probes' range (its upper half, if few scores win) and some more into equal
+  // steps. Any steps give the right answer, because a better score never gets a later bin. NaN
+  // saturates to the first.
+  __device__ void bin_by_value(uint32_t (&bins)[kPerThread], bool is_choosy) const {
     const uint32_t key = Score::key(probe);
     const bool is_finite = key > kLowestKey && key < Score::kNanKey - 1;
     const auto value_of = [](uint32_t key) { return Score::value(Score::bits(key)); };
     const float high = value_of(__reduce_max_sync(kAllLanes, is_finite ? key : kLowestKey));
     const float low = value_of(__reduce_min_sync(kAllLanes, is_finite ? key : Score::kNanKey));
-    const float slope = fminf(fmaxf(0.6f * reciprocal(high - low), 1e-30f), 1e30f);
-    const float intercept = fmaf(high, slope, 0.35f);
+    const float slope =
+        fminf(fmaxf((is_choosy ? 0.9f : 0.6f) * reciprocal(high - low), 1e-30f), 1e30f);
+    const float intercept = fmaf(high, slope, is_choosy ? 0.5f : 0.35f);
 #pragma unroll
     for (uint32_t i = 0; i < kPerThread; ++i) {
       const float depth = __saturatef(fmaf(Score::value(bits(i)), -slope, intercept));
@@ -147,7 +152,8 @@ class ResidentRow {
 
   __device__ uint32_t own_marks() const {
     __syncthreads();
-    if constexpr (kVectors == 2) return reinterpret_cast<uint16_t*>(block.shared.marks)[block.thread];
+    if constexpr (kVectors == 2)
+      return reinterpret_cast<uint16_t*>(block.shared.marks)[block.thread];
     const uint32_t nibbles = block.shared.marks[block.thread];
     return __byte_perm(nibbles | nibbles >> 4, 0, 0x4420);
   }
@@ -157,7 +163,8 @@ class ResidentRow {
     auto& shared = block.shared;
     while (mask) {
       const uint32_t at = position(take_highest_bit(mask));
-      shared.spare[atomicInc(&shared.finalist_count, Block::kMaxFinalists)] = {window.key_at(at), at};
+      shared.spare[atomicInc(&shared.finalist_count, Block::kMaxFinalists)] = {window.key_at(at),
+                                                                               at};
     }
     __syncthreads();
     const Candidate* finalists = team.share_finalists(bar);
@@ -166,7 +173,8 @@ class ResidentRow {
     const Candidate finalist = finalists[min(own, bar.count - 1)];
     uint32_t better = 0;
 #pragma unroll 4
-    for (uint32_t i = block.lane % 4; i < bar.count; i += 4) better += beats(finalists[i], finalist);
+    for (uint32_t i = block.lane % 4; i < bar.count; i += 4)
+      better += beats(finalists[i], finalist);
     better += __shfl_xor_sync(kAllLanes, better, 1);
     better += __shfl_xor_sync(kAllLanes, better, 2);
     if (better >= bar.rank || own >= bar.count || block.lane % 4) return;

@@ -43,7 +43,9 @@ class Sample {
       return window.origin + 4 * (first_run + __umulhi(fraction, window_runs));
     };
     if constexpr (kIsPacked) {
-      asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(drawn.x), "=r"(drawn.y) : "l"(next_run()));
+      asm volatile("ld.global.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(drawn.x), "=r"(drawn.y)
+                   : "l"(next_run()));
     } else {
       load_vector<0>(drawn, next_run(), true);
     }
@@ -93,7 +95,9 @@ class Sample {
   }
 
  private:
-  __device__ uint4& stored(uint32_t run) const { return block.shared.samples[run - 1][block.thread]; }
+  __device__ uint4& stored(uint32_t run) const {
+    return block.shared.samples[run - 1][block.thread];
+  }
 
   template <typename Visit>
   __device__ void for_each_run(Visit visit) {
@@ -108,7 +112,8 @@ class Sample {
     for_each_run([&](uint4 run) { for_each(run, [&](uint32_t key) { count += key == tied; }); });
     const uint32_t before = block.sum(count).before;
     const auto own_end = [&] {
-      return uint4{4 * (first_run + uint32_t((block.thread + 1ull) * window_runs >> kThreadBits) + 1)};
+      return uint4{4 *
+                   (first_run + uint32_t((block.thread + 1ull) * window_runs >> kThreadBits) + 1)};
     };
     return block.announce(rank - 1 - before < count, own_end).x;
   }

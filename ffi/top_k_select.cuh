@@ -30,10 +30,12 @@ __device__ Range occupied(Block& block, Groups for_each_group, Range range) {
 
 // Every warp ranks the few keys that are left, one in each lane.
 template <typename Block, typename Groups>
-__device__ LastWinner among_finalists(Block& block, Groups for_each_group, Range range, uint32_t count, uint32_t rank) {
+__device__ LastWinner among_finalists(Block& block, Groups for_each_group, Range range,
+                                      uint32_t count, uint32_t rank) {
   auto& shared = block.shared;
   for_each_group([&](uint4 keys) {
-    if (!(range.holds(keys.x) | range.holds(keys.y) | range.holds(keys.z) | range.holds(keys.w))) return;
+    if (!(range.holds(keys.x) | range.holds(keys.y) | range.holds(keys.z) | range.holds(keys.w)))
+      return;
     for_each(keys, [&](uint32_t key) {
       if (range.holds(key)) shared.finalists[atomicInc(&shared.finalist_count, 32)] = key;
     });
@@ -66,7 +68,8 @@ __device__ LastWinner find_last_winner(Block& block, Groups for_each_group, uint
     });
     const auto [low, high, rank_inside, count] = block.find_bin(rank, [&](Bin bin) {
       return uint4{top - min(((bin.index + 1) << shift) - 1, span),
-                   bin.index ? top - (bin.index << shift) : range.high, rank - bin.before, bin.count};
+                   bin.index ? top - (bin.index << shift) : range.high, rank - bin.before,
+                   bin.count};
     });
     range = {low, high};
     rank = rank_inside;
@@ -91,7 +94,9 @@ class Selection {
   }
 
   __device__ LastWinner last_winner(uint32_t k, Cut cut) {
-    const auto groups = [&](auto visit) { for_each_group([&](uint4 keys, uint32_t) { visit(keys); }); };
+    const auto groups = [&](auto visit) {
+      for_each_group([&](uint4 keys, uint32_t) { visit(keys); });
+    };
     return find_last_winner(block, groups, k, cut);
   }
 
@@ -99,7 +104,8 @@ class Selection {
   __device__ void collect(LastWinner bar) {
     const Sum counts = count(bar.key);
     int32_t ties_left = bar.ties - counts.before / kTie;
-    Candidate* next = block.shared.winners + counts.before % kTie + min(counts.before / kTie, bar.ties);
+    Candidate* next =
+        block.shared.winners + counts.before % kTie + min(counts.before / kTie, bar.ties);
     for_each_candidate([&](Candidate candidate) {
       const bool wins = candidate.key >= bar.key + (ties_left <= 0);
       ties_left -= candidate.key == bar.key;

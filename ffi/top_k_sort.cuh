@@ -5,17 +5,6 @@
 
 namespace jax_dsa {
 
-// Far quicker than `match.any` when the bytes differ.
-inline __device__ uint32_t lanes_alike(uint32_t byte) {
-  uint32_t alike = kAllLanes;
-#pragma unroll
-  for (uint32_t bit = 1; bit < 256; bit *= 2) {
-    const uint32_t have_it = __ballot_sync(kAllLanes, byte & bit);
-    alike &= byte & bit ? have_it : ~have_it;
-  }
-  return alike;
-}
-
 // A stable sort by one byte of the key at a time, so ties stay in order of position. Each warp has
 // a stretch of the winners, and a 16-bit counter for each value of the byte.
 template <typename Block>
@@ -30,8 +19,9 @@ __device__ void radix_sort(Block& block, uint32_t count, Range keys) {
       for (uint32_t i = block.warp * stretch + block.lane, n = 0; n < stretch; i += 32, n += 32) {
         const Candidate own = from[min(i, count - 1)];
         const uint32_t digit = (keys.high - own.key) >> shift & 255;
-        const uint32_t alike = lanes_alike(digit) & __ballot_sync(kAllLanes, i < count);
-        const uint32_t slot = counters[digit * Block::kWarps] + __popc(alike << 31 - block.lane) - 1;
+        const uint32_t alike = __match_any_sync(kAllLanes, i < count ? digit : 256);
+        const uint32_t slot =
+            counters[digit * Block::kWarps] + __popc(alike << 31 - block.lane) - 1;
         __syncwarp();
         if (i < count && alike >> block.lane == 1) counters[digit * Block::kWarps] = slot + 1;
         if (i < count && is_placing) to[slot] = own;
@@ -54,7 +44,8 @@ __device__ void radix_sort(Block& block, uint32_t count, Range keys) {
     from = sorted;
   }
 #pragma unroll 1
-  for (uint32_t i = block.thread; i < count; i += Block::kThreads) block.shared.winners[i] = from[i];
+  for (uint32_t i = block.thread; i < count; i += Block::kThreads)
+    block.shared.winners[i] = from[i];
 }
 
 // Deals the first `count` winners into bins by key, then ranks each among the few in its bin.

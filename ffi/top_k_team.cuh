@@ -25,9 +25,8 @@ struct Alone {
   __device__ void enlist(uint32_t) {}
 
   __device__ Bar find_bar(uint32_t rank, uint32_t& /*earlier_winners*/) {
-    const uint4 found = block.find_bin(rank, [&](Bin bin) {
-      return uint4{bin.index, rank - bin.before, bin.count};
-    });
+    const uint4 found = block.find_bin(
+        rank, [&](Bin bin) { return uint4{bin.index, rank - bin.before, bin.count}; });
     return {found.x, found.y, found.z, 0};
   }
 
@@ -60,10 +59,9 @@ class Together {
 
   __device__ Together(Block& block, Shared& inbox) : block(block), inbox(inbox) {
     if (block.thread < 3) {
-      asm volatile(
-          "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-              address(&inbox.has_histograms + block.thread))
-          : "memory");
+      asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                       address(&inbox.has_histograms + block.thread))
+                   : "memory");
     }
     Cluster<Block>::arrive();
   }
@@ -137,7 +135,9 @@ class Together {
   }
 
   // Afterwards each block sees what the others have written to global memory.
-  __device__ void meet() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+  __device__ void meet() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
 
  private:
   static __device__ uint32_t address(const void* x) { return __cvta_generic_to_shared(x); }

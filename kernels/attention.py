@@ -26,7 +26,6 @@ from jax_dsa.kernels.tiles import (
     tile_size,
 )
 
-TUNE = {}
 _WIDEST = 1024  # The channels of a key and its value together, each padded to a power of two.
 
 
@@ -55,7 +54,6 @@ def attention(
     is_wide, has_room = value_tile + key_tile > 256, has_large_shared_memory()
     head_tile = tile_size(heads, (64 if has_room else 16) if is_wide else 64)
     slot_tile = (32 if has_room else 16) if is_wide else 64
-    head_tile, slot_tile = TUNE.get("head", head_tile), TUNE.get("slot", slot_tile)
     tasks = entries * queries * groups * ceil_div(heads, head_tile)
     workers = multiprocessors() * (1 if is_wide else 4)
     split = split_rows(indices, keys.shape[1], 64, tasks, workers)
@@ -88,8 +86,8 @@ def attention(
         SLOT_TILE=slot_tile,
         KEY_TILE=key_tile,
         VALUE_TILE=value_tile,
-        num_warps=TUNE.get("warps", 8 if head_tile * value_tile > 8192 else 4),
-        num_stages=TUNE.get("stages", 3),
+        num_warps=8 if head_tile * value_tile > 8192 else 4,
+        num_stages=3,
     )
     if is_whole:
         return {name: x[:, :, 0] for name, x in results.items()}

@@ -19,7 +19,6 @@ from jax_dsa.kernels.launch import launch
 from jax_dsa.kernels.tiles import check_vectors, has_large_shared_memory, tile_size
 
 SLOT_MULTIPLE = 128
-TUNE = {}
 
 
 def slot_bytes(table: jax.Array) -> int:
@@ -158,7 +157,7 @@ def _launch(
         "num_warps": 8 if head_tile >= 64 else 4,
         "num_stages": 4 if has_room else 2,
     }
-    settings = defaults | settings | TUNE.get(kernel.__name__, {})
+    settings = defaults | settings
     row_tiles = settings.pop("row_tiles", slot_count // settings["SLOT_TILE"])
     if kernel is gathered_tiles.weighted_sum:
         row_tiles = ceil_div(channels, settings["CHANNEL_TILE"])

@@ -30,7 +30,6 @@ from jax_dsa.kernels.key_lookup import (
 )
 from jax_dsa.kernels.launch import launch, read_size
 
-TUNE = {}
 _TILE_KEYS = 64
 _LARGEST_GROUP = 256  # The tiles of queries that one set of programs shares out.
 
@@ -70,17 +69,12 @@ def stream_scores(
     queries = 1 if candidates else triton.next_power_of_2(4 if is_symbolic_dim(rows) else rows)
     queries = min(queries, max((128 if in_fp8 else 256 // wide.itemsize) // padded_heads, 1))
 
-    tile_keys = TUNE.get("keys", _TILE_KEYS)
     query_tiles = count * ceil_div(rows, queries)
     group = _LARGEST_GROUP if is_symbolic_dim(query_tiles) else min(query_tiles, _LARGEST_GROUP)
-    resident = (
-        TUNE.get("resident", 4)
-        if in_fp8 and queries * padded_heads <= 64
-        else 3
-        if in_fp8 and not is_fp4(keys)
-        else 2
-    )
-    most_tiles = min_dim(query_tiles, group) * ceil_div(sizes["columns"], tile_keys)
+    resident = 3 if in_fp8 and not is_fp4(keys) else 2
+    if in_fp8 and queries * padded_heads <= 64:
+        resident = 4
+    most_tiles = min_dim(query_tiles, group) * ceil_div(sizes["columns"], _TILE_KEYS)
     shares = max_dim(min_dim(resident * multiprocessors(), most_tiles), 1)
     scores = jax.ShapeDtypeStruct((count, rows, sizes["columns"]), jnp.float32)
     return launch(
@@ -101,12 +95,12 @@ def stream_scores(
             PADDED_HEADS=padded_heads,
             PADDED_CHANNELS=128 if is_fp4(keys) else max(triton.next_power_of_2(channels), 32),
             QUERIES=queries,
-            KEYS=tile_keys,
+            KEYS=_TILE_KEYS,
         ),
         GROUP=triton.next_power_of_2(group),
         IN_FP8=in_fp8,
         WIDE=PRODUCT_TYPES[wide.name],
-        STAGES=TUNE.get("stages", 5) if in_fp8 else 3 if wide.itemsize < 4 else 1,
+        STAGES=5 if in_fp8 else 3 if wide.itemsize < 4 else 1,
         num_warps=4,
         num_stages=1,
         backend_options={"maxnreg": min(512 // resident // 8 * 8, 255)},

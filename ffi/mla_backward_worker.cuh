@@ -1,78 +1,15 @@
-// Sparse MLA's backward pass on Hopper.
-//
-// A task is 64 heads of one query. Its queries and d_out stay in shared memory and its d_q in
-// registers. For each tile of keys, one warpgroup finds the softmax and another its gradient. Then
-// all three add to d_q, and add the keys' gradient to global memory, which is what takes longest.
-//
-// So with 128 heads two blocks pair up. Each takes half of the channels of both tasks, and adds to
-// each key once for both. They trade partial products, and then the results of their own heads.
+// One of the three warpgroups of the backward pass.
 
 #pragma once
 
-#include "mla_plan.cuh"
-
-#ifndef RED
-#define RED 1
-#endif
-#ifndef LATE
-#define LATE 3
-#endif
+#include "mla_backward_plan.cuh"
 
 namespace jax_dsa::mla::backward {
-
-struct Problem : mla::Problem {
-  const char* d_out;      // As out.
-  const float* kept;      // As lse: the share of the softmax that the sinks leave to keys.
-  const float* d_common;  // As lse: what the gradient of every weight has added to it.
-  char* d_q;              // As q.
-  float* d_kv;            // As kv, with the channels in the order that `add_to_keys` gives.
-  float scale;
-};
-
-// Shared memory, in panels. Of the two sides, 0 is the block's own heads and 1 its partner's.
-template <bool kHasTail, int kSides>
-struct Layout {
-  static constexpr int kOwnPanels = kValuePanels / kSides;  // Of each side, and of the keys.
-  static constexpr int kQueryPanels = kValuePanels + kHasTail, kKeyPanels = kOwnPanels + kHasTail;
-  static constexpr int kBytes = 28 * kPanelBytes + 4 * sizeof(uint64_t);
-
-  __device__ static uint32_t panel(int i) { return shared_base() + i * kPanelBytes; }
-
-  // These run through each side's value channels, and then the tail of side 0.
-  __device__ static uint32_t q(int i) { return panel(i); }
-  __device__ static uint32_t d_out(int i) { return panel(9 + i); }
-  __device__ static constexpr int side_of(int i) { return i / kOwnPanels % kSides; }
-  __device__ static constexpr int key_panel_of(int i) {
-    return i < kValuePanels ? i % kOwnPanels : kOwnPanels;
-  }
-
-  __device__ static uint32_t keys(int i) { return panel(17 + i); }
-  __device__ static uint32_t weights(int side) { return panel(26 - 2 * side); }
-  __device__ static uint32_t d_dots(int side) { return panel(27 - 2 * side); }
-  __device__ static uint32_t softmax() { return kSides == 1 ? d_dots(0) : inbox(0); }
-
-  // Two panels for the partner's part of the logits, or of the weights' gradient.
-  __device__ static uint32_t inbox(int role) { return role == 0 ? panel(22) : weights(0); }
-
-  // Barriers: the keys are here; every warp is done with the last tile; the inboxes are full; the
-  // results of side 1 are here.
-  __device__ static uint32_t loaded() { return panel(28); }
-  __device__ static uint32_t spent() { return panel(28) + 8; }
-  __device__ static uint32_t delivered() { return panel(28) + 16; }
-  __device__ static uint32_t joined() { return panel(28) + 24; }
-
-  // Where the keys' panel `i` lies in a row of kv.
-  __device__ static int channel_panel(int i) {
-    return i < kOwnPanels ? blockIdx.x % kSides * kOwnPanels + i : kValuePanels;
-  }
-};
-
-constexpr int kBlockBarrier = 1, kSoftmaxBarrier = 2;
 
 template <typename Element, bool kHasTail, int kSides, int kRole>
 struct Worker {
   using L = Layout<kHasTail, kSides>;
-  static constexpr int kRowBytes = L::kQueryPanels * kPanelRowBytes;
+  static constexpr int kChannels = L::kQueryPanels * kPanelSide, kRowBytes = 2 * kChannels;
   static constexpr int kFirst = 3 * kRole, kCount = kRole < 2 || kHasTail ? 3 : 2;  // Of d_q.
 
   const Problem& problem;
@@ -86,9 +23,9 @@ struct Worker {
       start_task();
       gather(slots);
       for (int tile = 0, tiles = problem.tiles_of(task); tile < tiles; ++tile, phase ^= 1) {
-        const int2 next = read_slots(min(tile + 1, tiles - 1));
         if constexpr (kRole < 2) differentiate(slots);
         sync_threads(kBlockBarrier, kThreads);
+        const int2 next = read_slots(min(tile + 1, tiles - 1));
         add_to_queries();
         sync_threads(kBlockBarrier, kThreads);
         if (tile + 1 < tiles) gather(next);
@@ -147,7 +84,8 @@ struct Worker {
       shift[i] = kept[i] = 0;
       if (kRole == 2 || head >= problem.heads) continue;
       kept[i] = problem.kept[place] * (kRole == 0 ? 1 : problem.scale);
-      shift[i] = kRole == 0 ? problem.lse[place] * -kLog2E : problem.d_common[place] * problem.scale;
+      shift[i] =
+          kRole == 0 ? problem.lse[place] * -kLog2E : problem.d_common[place] * problem.scale;
     }
   }
 
@@ -199,15 +137,15 @@ struct Worker {
 
   template <int kSide>
   __device__ static void multiply_keys(float (&x)[32]) {
-    const Matrix vectors(kRole == 0 ? L::q(0) : L::d_out(0)), keys(L::keys(0));
+    const Matrices shared;
     begin_products();
 #pragma unroll
     for (int i = 0; i < (kRole == 0 ? L::kQueryPanels : kValuePanels); ++i) {
 #pragma unroll
       for (int step = 0; step < kStepsPerPanel; ++step) {
         if (L::side_of(i) != kSide) continue;
-        multiply_transposed<Element>(x, vectors.at(i * kPanelBytes + step * 32),
-                                     keys.at(L::key_panel_of(i) * kPanelBytes + step * 32),
+        multiply_transposed<Element>(x, shared.at((kRole == 0 ? L::q(i) : L::d_out(i)) + step * 32),
+                                     shared.at(L::keys(L::key_panel_of(i)) + step * 32),
                                      i > kSide * L::kOwnPanels || step > 0);
       }
     }
@@ -254,14 +192,15 @@ struct Worker {
 
   __device__ void add_to_queries() {
     if (kSides == 2 && kRole > 0) wait(L::joined(), phase);
+    const Matrices shared;
     for (auto& part : d_q) pin(part);
     begin_products();
 #pragma unroll
     for (int i = kFirst; i < kFirst + kCount; ++i) {
-      const Matrix d_dots(L::d_dots(L::side_of(i))), keys(L::keys(L::key_panel_of(i)));
 #pragma unroll
       for (int step = 0; step < kStepsPerPanel; ++step) {
-        multiply<Element>(d_q[i - kFirst], d_dots.at(step * 32), keys.at(step * kStepBytes), true);
+        multiply<Element>(d_q[i - kFirst], shared.at(L::d_dots(L::side_of(i)) + step * 32),
+                          shared.at(L::keys(L::key_panel_of(i)) + step * kStepBytes), true);
       }
     }
     finish_products(d_q[0]);
@@ -271,67 +210,61 @@ struct Worker {
   // The role that adds the keys' panel `i`.
   __device__ static constexpr int adder_of(int i) {
     if (kSides == 2) return i == 4 ? 1 : i < 2 ? i : 2;
-    return i < LATE ? 2 : i % 2;
+    return i < 3 ? 2 : i % 2;
   }
 
   // A thread adds four neighbours at once, so channel 8a + 2b + c of every 16 goes to 4b + 2a + c.
   __device__ void add_to_keys(int2 slots) const {
-    const uint32_t keys[2] = {key_at(slots, result_row(0)), key_at(slots, result_row(1))};
-    uint32_t near[4];
-    for (int j = 0; j < 4; ++j) near[j] = key_at(slots, (result_row(j / 2) & ~1) + j % 2);
 #pragma unroll
     for (int i = 0; i < L::kKeyPanels; ++i) {
       if (adder_of(i) != kRole) continue;
       float x[32];
       multiply_heads(x, i);
-      float* channels = problem.d_kv + L::channel_panel(i) * kPanelSide;
+      float* channels = problem.d_kv + first_key() * kChannels + L::channel_panel(i) * kPanelSide;
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-#if RED != 2
-        float* to = channels + (first_key() + keys[row]) * (kRowBytes / 2) + lane() % 4 * 4;
-        if (keys[row] >= (RED ? problem.keys : problem.splits - 1)) continue;
-#pragma unroll
-        for (int j = 2 * row; j < 32; j += 8) {
-          add_to_global(to + j / 8 * 16, x[j], x[j + 1], x[j + 4], x[j + 5]);
-        }
-#else
-        const bool odd = lane() / 4 % 2;
-#pragma unroll
-        for (int j = 2 * row; j < 32; j += 16) {
-          float v[2][4];
-#pragma unroll
-          for (int e = 0; e < 4; ++e) {
-            const float low = x[j + e / 2 * 4 + e % 2], high = x[j + 8 + e / 2 * 4 + e % 2];
-            const float got = __shfl_xor_sync(~0u, odd ? low : high, 4);
-            v[0][e] = odd ? got : low, v[1][e] = odd ? high : got;
-          }
-#pragma unroll
-          for (int r = 0; r < 2; ++r) {
-            if (near[2 * row + r] < problem.keys)
-              add_to_global(channels + (first_key() + near[2 * row + r]) * (kRowBytes / 2) + j / 16 * 32 + lane() % 8 * 4, v[r][0], v[r][1], v[r][2], v[r][3]);
-          }
-        }
-#endif
-      }
+      for (int row = 0; row < 2; ++row) add_rows(channels + lane() % 8 * 4, x, row, slots);
     }
     if (lane() == 0) arrive(L::spent());
     if (kSides == 2 && lane() == 0) arrive_in_cluster(in_partner(L::spent()));
   }
 
+  // Neighbouring rows trade halves of 32 channels, so that eight lanes add a whole line to a key.
+  __device__ void add_rows(float* channels, const float (&x)[32], int row, int2 slots) const {
+    const bool is_odd = lane() / 4 % 2;
+    const uint32_t keys[2] = {uint32_t(__shfl_sync(~0u, slots.x, result_row(row) / 2)),
+                              uint32_t(__shfl_sync(~0u, slots.y, result_row(row) / 2))};
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      float parts[2][4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = 16 * line + i / 2 * 4 + 2 * row + i % 2;
+        const float traded = __shfl_xor_sync(~0u, is_odd ? x[at] : x[at + 8], 4);
+        parts[0][i] = is_odd ? traded : x[at], parts[1][i] = is_odd ? x[at + 8] : traded;
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (keys[i] >= problem.keys) continue;
+        add_to_global(channels + size_t{keys[i]} * kChannels + 32 * line, parts[i]);
+      }
+    }
+  }
+
   // The gradient of the keys' panel `key_panel`, summed over the heads.
   __device__ void multiply_heads(float (&x)[32], int key_panel) const {
     if (kSides == 2 && kRole == 0) wait(L::joined(), phase);
+    const Matrices shared;
     begin_products();
 #pragma unroll
     for (int i = 0; i < L::kQueryPanels; ++i) {
       if (L::key_panel_of(i) != key_panel) continue;
-      const Matrix d_dots(L::d_dots(L::side_of(i))), weights(L::weights(L::side_of(i)));
+      const uint32_t d_dots = L::d_dots(L::side_of(i)), weights = L::weights(L::side_of(i));
 #pragma unroll
       for (int rows = 0; rows < kPanelBytes; rows += kStepBytes) {
-        multiply<Element, true>(x, d_dots.at(rows), Matrix(L::q(i)).at(rows),
+        multiply<Element, true>(x, shared.at(d_dots + rows), shared.at(L::q(i) + rows),
                                 L::side_of(i) > 0 || rows > 0);
         if (i == kValuePanels) continue;
-        multiply<Element, true>(x, weights.at(rows), Matrix(L::d_out(i)).at(rows), true);
+        multiply<Element, true>(x, shared.at(weights + rows), shared.at(L::d_out(i) + rows), true);
       }
     }
     finish_products(x);
@@ -350,38 +283,5 @@ struct Worker {
     }
   }
 };
-
-template <typename Element, bool kHasTail, int kSides>
-__global__ __launch_bounds__(kThreads, 1) void sparse_mla_backward(
-    const __grid_constant__ Problem problem) {
-  using L = Layout<kHasTail, kSides>;
-  if (threadIdx.x == 0) {
-    init_barrier(L::loaded(), kThreads);
-    init_barrier(L::spent(), kSides * kThreads / 32);
-    init_barrier(L::delivered(), 1);
-    init_barrier(L::joined(), 1);
-  }
-  sync_cluster();
-  const int role = warpgroup();
-  if (role == 0) {
-    Worker<Element, kHasTail, kSides, 0>{problem}.run();
-  } else if (role == 1) {
-    Worker<Element, kHasTail, kSides, 1>{problem}.run();
-  } else {
-    Worker<Element, kHasTail, kSides, 2>{problem}.run();
-  }
-  sync_cluster();  // The partner may still write to this block's barriers.
-}
-
-template <typename Element, bool kHasTail>
-cudaError_t launch(const Problem& problem, cudaStream_t stream) {
-  constexpr int kBytes = Layout<kHasTail, 1>::kBytes;
-#ifndef NOPAIR
-  if (problem.head_tiles % 2 == 0) {
-    return launch_resident(sparse_mla_backward<Element, kHasTail, 2>, problem, kBytes, 2, stream);
-  }
-#endif
-  return launch_resident(sparse_mla_backward<Element, kHasTail, 1>, problem, kBytes, 1, stream);
-}
 
 }  // namespace jax_dsa::mla::backward
