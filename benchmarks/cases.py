@@ -64,6 +64,7 @@ class Table:
     title: str
     cases: Sequence[Case]
     note: str = ""
-    measure: Literal["time", "memory"] = "time"  # "memory" compiles and runs nothing.
+    # "memory" is temporary memory, and "peak" adds inputs and outputs. Both only compile.
+    measure: Literal["time", "memory", "peak"] = "time"
     on_cpu: bool = False
     plot: str | None = None  # The name of an SVG file of time against context.

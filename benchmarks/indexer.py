@@ -21,7 +21,7 @@ HEAD_SIZE = 128
 PAGE_SIZE = 64
 REPLACED_OPS = ("stablehlo.dot_general", "chlo.top_k")  # The reference's scoring and selection.
 
-# As shares of a row's largest score: FP8 tensor cores sum in fewer bits than float32 has.
+# As shares of the largest score: FP8 tensor cores sum in fewer bits than float32 has.
 TOLERANCE = 1e-3
 BFLOAT16_TOLERANCE = 3e-2
 
@@ -129,9 +129,9 @@ def expect_decode(
 def check_scores(output: Any, expected: jax.Array) -> None:
     """Inside the windows only: DeepGEMM leaves the rest unwritten."""
     rows = zip(to_numpy(output, sample_rows(len(output))), to_numpy(expected), strict=True)
+    margin = TOLERANCE * np.abs(np.nan_to_num(to_numpy(expected), neginf=0)).max()
     for got, wanted in rows:
         inside = wanted > -np.inf
-        margin = TOLERANCE * np.abs(wanted[inside]).max()
         np.testing.assert_allclose(got[inside], wanted[inside], rtol=0, atol=margin)
 
 

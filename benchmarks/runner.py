@@ -58,7 +58,7 @@ class Job:
     executables: dict[str, Compilation] = field(default_factory=dict)
 
     def calls(self, contender: Contender) -> int:
-        calls = 1 if self.table.measure == "memory" else contender.calls or self.case.calls
+        calls = contender.calls or self.case.calls if self.table.measure == "time" else 1
         return min(calls, 2) if self.smoke else calls
 
 
@@ -154,7 +154,9 @@ def _prepare(job: Job, clock: Clock) -> tuple[Row, list[Entry]]:
         try:
             if job.make_inputs is None:
                 analysis = job.executables[contender.name].result().memory_analysis()
-                result.value = analysis.temp_size_in_bytes / 2**20
+                held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
+                held = held if job.table.measure == "peak" else 0
+                result.value = (analysis.temp_size_in_bytes + held) / 2**20
                 continue
             launch, output = _first_launch(job, contender, inputs, clock)
             (contender.check or case.check)(output, expected)

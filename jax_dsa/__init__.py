@@ -6,6 +6,7 @@ from jax_dsa._export import EXPORT_DISABLED_CHECKS
 from jax_dsa._hadamard import hadamard
 from jax_dsa._indexer import indexer_candidates, indexer_scores, indexer_top_k
 from jax_dsa._indexer_loss import indexer_loss
+from jax_dsa._merge import merge_attention, merge_top_k
 from jax_dsa._moe_gate import moe_gate
 from jax_dsa._pages import PagedKeys, physical_slots, pool_from_bytes, pool_to_bytes, write_keys
 from jax_dsa._quantize import Quantized, quantize_fp4, quantize_fp8
@@ -23,6 +24,8 @@ __all__ = [
     "indexer_loss",
     "indexer_scores",
     "indexer_top_k",
+    "merge_attention",
+    "merge_top_k",
     "moe_gate",
     "physical_slots",
     "pool_from_bytes",

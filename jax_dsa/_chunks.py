@@ -55,6 +55,8 @@ def take[T](tree: T, *spans: Span) -> T:
     """The part of each array that `spans` cover, along its leading axes."""
 
     def part(x: jax.Array) -> jax.Array:
+        if x.dtype == jnp.float8_e4m3fn:  # On CPU, XLA would first widen the whole array.
+            return part(x.view(jnp.uint8)).view(x.dtype)
         sizes = (*(span.size for span in spans), *x.shape[len(spans) :])
         return lax.dynamic_slice(x, _corner(x, spans), sizes, allow_negative_indices=False)
 

@@ -76,7 +76,9 @@ def test_absent_keys_lose_to_minus_infinity(order):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "page_size", "block_size"), [("fp4", 64, 8), ("fp8", None, 128)])
+@pytest.mark.parametrize(
+    ("format", "page_size", "block_size"), [("fp4", 64, 8), ("fp8", None, 128)]
+)
 def test_candidates_for_many_queries(format, page_size, block_size):
     rng = np.random.default_rng(0)
     q, keys, weights = inputs.exact_indexer((2, 150), (2, 1024), 32, 128, (format, format))

@@ -71,6 +71,11 @@ def test_either_side_of_each_change_of_schedule(top_k, columns, k, dtype, order)
     assert_exact(top_k, scores, k, order=order, offsets=offsets, **windows)
 
 
+@pytest.mark.parametrize(("dtype", "order"), [(jnp.float32, "score"), (jnp.bfloat16, "index")])
+def test_the_largest_cluster_that_holds_its_rows(top_k, dtype, order):
+    assert_exact(top_k, every_kind(131072, dtype), 2048, order=order)
+
+
 def test_more_rows_than_multiprocessors(top_k):
     scores = np.tile(every_kind(20001, jnp.float32), (33, 1))
     windows = inputs.windows(np.random.default_rng(0), *scores.shape)

@@ -1,0 +1,70 @@
+"""A whole causal prompt at DeepSeek-V3.2's size: indexer and sparse attention, or dense cuDNN."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_dsa
+from benchmarks import indexer
+from benchmarks.arrays import normal, to_numpy
+from benchmarks.cases import Case, Jax, Table
+
+LENGTHS = (4096, 8192, 12288, 16384, 20480, 32768, 131072)
+
+
+def tables(smoke: bool) -> list[Table]:
+    sizes = [(32, 16, 2, 8)] if smoke else [(length, 4096, 128, 2048) for length in LENGTHS]
+    note = (
+        "Ours goes in chunks of 4,096 queries. The dense heads have 128 channels, where the "
+        "model's keys have 192, since JAX wants keys and values alike."
+    )
+    return [Table("Sparse or dense", [_case(*size) for size in sizes], note)]
+
+
+def _case(length: int, chunk: int, heads: int, k: int) -> Case:
+    def inputs() -> tuple[Any, ...]:
+        shapes = (chunk, heads, 576), (length, 576), (1, length, heads, 128)
+        floats = (normal(i, shape).astype(jnp.bfloat16) for i, shape in enumerate(shapes))
+        return indexer.prefill_maker(chunk, length, 64)(), *floats
+
+    def sparse(selecting: Any, q: jax.Array, kv: jax.Array, _: jax.Array) -> Any:
+        """Every chunk has the same queries, at its own positions. Returns the last chunk's."""
+        *operands, last_ends = selecting
+
+        def attend(ends: jax.Array) -> Any:
+            _, indices = jax_dsa.indexer_top_k(*operands, k, ends=ends)
+            return jax_dsa.sparse_mla(q, kv, indices, value_dim=512), indices
+
+        # An index is never below -1, but XLA cannot know, and so drops no chunk.
+        results = attend(last_ends - (length - chunk))
+        for behind in range(length - 2 * chunk, -1, -chunk):
+            is_broken = (results[1][0, 0] < -1) & jnp.isnan(results[0][0, 0, 0])
+            results = attend(last_ends - behind + is_broken)
+        return results
+
+    def dense(_selecting: Any, _q: jax.Array, _kv: jax.Array, x: jax.Array) -> jax.Array:
+        kernels: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+        return jax.nn.dot_product_attention(x, x, x, is_causal=True, implementation=kernels)[0]
+
+    def expect(selecting: Any, q: jax.Array, kv: jax.Array, x: jax.Array) -> Any:
+        return indexer.expect_prefill(*selecting), q[-1, 0], kv, x[0, :, 0]
+
+    def check_sparse(output: Any, expected: Any) -> None:
+        indexer.selection_check(k)(output[1], expected[0])
+        chosen = to_numpy(expected[2])[to_numpy(output[1][-1])]
+        _check_head(output[0][-1, 0], to_numpy(expected[1]), chosen)
+
+    def check_dense(output: jax.Array, expected: Any) -> None:
+        keys = to_numpy(expected[3])
+        _check_head(output[-1, 0], keys[-1], keys)
+
+    contenders = [Jax("jax_dsa", sparse, ours=True), Jax("cuDNN", dense, check=check_dense)]
+    return Case(str(length), inputs, contenders, expect, check_sparse, 1, True, context=length)
+
+
+def _check_head(out: jax.Array, q: np.ndarray, keys: np.ndarray) -> None:
+    weights = np.exp(keys @ q / np.sqrt(len(q)))
+    expected = (weights @ keys / weights.sum())[: len(out)]
+    np.testing.assert_allclose(to_numpy(out), expected, 0, 3e-2 * np.abs(expected).max())

@@ -1,0 +1,94 @@
+"""Joins what devices found in their own parts of a context that is split between them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_dsa import _checks
+from jax_dsa._top_k import Order, top_k
+from jax_dsa._xla.top_k import take_chosen
+
+
+def merge_top_k(
+    scores: ArrayLike,
+    indices: ArrayLike,
+    *,
+    axis_name: Hashable,
+    order: Order = "index",
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Inside `shard_map`, keeps the best `k` of every device's best `k`.
+
+    The result is exactly what one device selects from all the scores, ties and NaNs included.
+
+    Args:
+        scores: `[..., k]`, as `top_k` or `indexer_top_k` returns them, in either order.
+        indices: Integers `[..., k]`: positions in the whole context (see `offsets`), or -1.
+        axis_name: The mesh axis, or tuple of axes, over which the keys are split.
+        order: `"index"` or `"score"`, as in `top_k`.
+        implementation: That of `top_k`.
+
+    Returns:
+        `(scores, indices)`, the same on every device. The scores carry no gradient.
+    """
+    scores = lax.stop_gradient(_checks.array("scores", scores, _checks.FLOATS, "k"))
+    indices = _checks.integers("indices", indices, "k")
+    if indices.shape != scores.shape:
+        raise ValueError(
+            f"indices must have the shape {scores.shape} of scores, got {indices.shape}"
+        )
+    k = scores.shape[-1]
+    indices, scores = lax.all_gather(
+        (indices, scores), axis_name, axis=scores.ndim - 1, tiled=True, to="invarying"
+    )
+    # In index order, with the padding last, the lower column is the lower index.
+    indices, scores = lax.sort_key_val(indices.view(jnp.uint32), scores, is_stable=False)
+    indices = indices.view(jnp.int32)
+    ends = jnp.sum(indices >= 0, axis=-1, dtype=jnp.int32)
+    scores, columns = top_k(scores, k, ends=ends, order=order, implementation=implementation)
+    return scores, take_chosen(indices, columns, -1)
+
+
+def merge_attention(
+    out: ArrayLike,
+    lse: ArrayLike,
+    *,
+    axis_name: Hashable,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Inside `shard_map`, joins every device's attention over its own keys into one softmax.
+
+    Args:
+        out: `[..., T, H, V]`, from `sparse_mla` or `sparse_attention` with no sinks.
+        lse: float32 `[..., T, H]`, from the same call.
+        axis_name: The mesh axis, or tuple of axes, over which the keys are split.
+        sinks: Floats `[H]`. They are counted once.
+        return_lse: Whether to return the log-sum-exp over all the keys too.
+
+    Returns:
+        What attention over all the keys returns, the same on every device. It is differentiable.
+    """
+    out = _checks.array("out", out, _checks.FLOATS, "T, H, V")
+    lse = _checks.array("lse", lse, [jnp.float32])
+    if lse.shape != out.shape[:-1]:
+        raise ValueError(f"lse must have shape {out.shape[:-1]} to match out, got {lse.shape}")
+    top = lax.pmax(lax.stop_gradient(lse), axis_name)
+    is_empty = top == -jnp.inf
+    top = jnp.where(is_empty, 0, top)
+    share = jnp.exp(lse - top)
+    weighted, total = lax.psum((share[..., None] * out, share), axis_name)
+    total = jnp.where(is_empty, 1, total)
+    merged, lse = weighted / total[..., None], top + jnp.log(total)
+    if sinks is not None:
+        sinks = _checks.array("sinks", sinks, _checks.FLOATS)
+        if sinks.shape != lse.shape[-1:]:
+            raise ValueError(f"sinks must have shape {lse.shape[-1:]}, got {sinks.shape}")
+        merged *= jax.nn.sigmoid(lse - lax.expand_dims(sinks, range(lse.ndim - 1)))[..., None]
+    if _checks.flag("return_lse", return_lse):
+        return merged.astype(out.dtype), jnp.where(is_empty, -jnp.inf, lse)
+    return merged.astype(out.dtype)

@@ -1,0 +1,123 @@
+"""The sizes and choices that define a layer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jax_dsa import _checks, _fp4
+from jax_dsa._moe_gate import ACTIVATIONS, Activation
+from jax_dsa.nnx import _fields
+from jax_dsa.nnx._rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """The configuration of an `Indexer`.
+
+    Attributes:
+        hidden_size: The width of the input, from which keys and head weights are made.
+        q_rank: The width of the latent from which queries are made.
+        heads: The number of query heads. They share one key.
+        head_dim: The channels of a query or key.
+        k: How many keys each query keeps.
+        rope: The rotation of queries and keys.
+        hadamard: Whether to spread outliers over the channels before quantizing.
+        quantization: `"fp8"`, `"fp4"`, or None to score in the layer's dtype.
+        compression: The tokens that one key stands for. Above 1, keys are pooled as in DeepSeek-V4.
+        norm_epsilon: That of the keys' norm.
+    """
+
+    hidden_size: int
+    q_rank: int
+    heads: int
+    head_dim: int
+    k: int
+    rope: Rope
+    hadamard: bool = True
+    quantization: Literal["fp8", "fp4"] | None = "fp8"
+    compression: int = 1
+    norm_epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        _fields.counts(self, "hidden_size", "q_rank", "heads", "head_dim", "k", "compression")
+        _fields.positive_numbers(self, "norm_epsilon")
+        _checks.one_of("quantization", self.quantization, ("fp8", "fp4", None))
+        if (turning := _fields.instance("rope", self.rope, Rope).channels) > self.head_dim:
+            raise ValueError(f"head_dim must hold rope's {turning} channels, got {self.head_dim}")
+        if _checks.flag("hadamard", self.hadamard) and self.head_dim.bit_count() != 1:
+            raise ValueError(f"head_dim must be a power of two for hadamard, got {self.head_dim}")
+        if self.quantization == "fp4" and self.head_dim % _fp4.BLOCK:
+            raise ValueError(
+                f"head_dim must be a multiple of {_fp4.BLOCK} for FP4, got {self.head_dim}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """The configuration of `SparseAttention`, apart from its indexer.
+
+    Attributes:
+        hidden_size: The width of the input and the output.
+        heads: The number of heads.
+        q_rank: The width of the queries' latent.
+        kv_rank: The width of the latent that keys and values are made from.
+        nope_dim: The channels of a head's query and key that do not rotate.
+        value_dim: The channels of a head's value.
+        rope: The rotation of the other channels, whose number it gives.
+        scale: The factor on the logits. The default is `(nope_dim + rope.channels) ** -0.5`.
+        norm_epsilon: That of the latents' norms.
+    """
+
+    hidden_size: int
+    heads: int
+    q_rank: int
+    kv_rank: int
+    nope_dim: int
+    value_dim: int
+    rope: Rope
+    scale: float | None = None
+    norm_epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        _fields.counts(self, "hidden_size", "heads", "q_rank", "kv_rank", "nope_dim", "value_dim")
+        _fields.instance("rope", self.rope, Rope)
+        _fields.positive_numbers(self, "norm_epsilon", *["scale"] * (self.scale is not None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    """The configuration of a `Router`. The fields that `moe_gate` has mean what they do there.
+
+    Attributes:
+        hidden_size: The width of the input.
+        experts: The number of routed experts.
+        hash_vocabulary: If given, a table with this many token ids chooses the experts.
+    """
+
+    hidden_size: int
+    experts: int
+    k: int
+    activation: Activation = "sqrt_softplus"
+    scale: float = 1.0
+    renormalize: bool = True
+    num_groups: int | None = None
+    top_groups: int | None = None
+    hash_vocabulary: int | None = None
+
+    def __post_init__(self) -> None:
+        optional = ("num_groups", "top_groups", "hash_vocabulary")
+        given = [name for name in optional if getattr(self, name) is not None]
+        _fields.counts(self, "hidden_size", "experts", "k", *given)
+        _fields.positive_numbers(self, "scale")
+        _checks.one_of("activation", self.activation, ACTIVATIONS)
+        _checks.flag("renormalize", self.renormalize)
+        if self.k > self.experts:
+            raise ValueError(f"k must be at most the {self.experts} experts, got {self.k}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    """The parts of one layer of a model, with None for those that it lacks."""
+
+    attention: AttentionConfig | None
+    indexer: IndexerConfig | None
+    router: RouterConfig | None

@@ -1,0 +1,79 @@
+"""The router of a mixture of experts as a layer."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_dsa import _checks
+from jax_dsa._moe_gate import moe_gate
+from jax_dsa.nnx import _fields
+from jax_dsa.nnx._config import RouterConfig
+from jax_dsa.nnx._indexer import IMPLEMENTATIONS
+from jax_dsa.nnx._parameters import DEFAULT_KERNEL_INIT, Parameters, Sharding, product_sharding
+
+
+class Router(nnx.Module):
+    """DeepSeek-V4's top-k and hash routers, and V3's group-limited one.
+
+    Beside its `kernel`, it holds the float32 selection `bias` or the int32 table `tid2eid`. No
+    gradient trains those, so they are `nnx.BatchStat`s. A new table deals the experts out in turn.
+    The keywords are those of `Indexer`.
+    """
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = DEFAULT_KERNEL_INIT,
+        sharding: Sharding | None = None,
+        implementation: str | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config = _fields.instance("config", config, RouterConfig)
+        self.implementation = _checks.one_of("implementation", implementation, IMPLEMENTATIONS)
+        self.dtype = dtype
+        make = Parameters(dtype, param_dtype, kernel_init, sharding, rngs)
+        self.kernel = make.linear(config.hidden_size, config.experts, ("hidden", None)).kernel
+        if config.hash_vocabulary is None:
+            self.bias = nnx.BatchStat(jnp.zeros(config.experts, jnp.float32))
+        else:
+            slots = jnp.arange(config.hash_vocabulary * config.k, dtype=jnp.int32)
+            self.tid2eid = nnx.BatchStat(slots.reshape(-1, config.k) % config.experts)
+
+    def __call__(
+        self, x: ArrayLike, token_ids: ArrayLike | None = None, *, return_scores: bool = False
+    ) -> tuple[jax.Array, ...]:
+        """Routes `x[..., hidden_size]`. A hash router needs `token_ids[...]`; others ignore them.
+
+        Returns:
+            What `moe_gate` does for float32 logits: `(weights, experts)`, and scores on request.
+        """
+        config = self.config
+        x = _checks.array("x", x, _checks.FLOATS)
+        if x.shape[-1:] != (config.hidden_size,):
+            raise ValueError(f"x must have shape [..., {config.hidden_size}], got {x.shape}")
+        is_hash = config.hash_vocabulary is not None
+        if is_hash and token_ids is None:
+            raise ValueError("token_ids must be given to a hash router, got None")
+        x, kernel = promote_dtype((x, self.kernel[...]), dtype=self.dtype)
+        logits = jnp.dot(
+            x, kernel, preferred_element_type=jnp.float32, out_sharding=product_sharding(x, kernel)
+        )
+        return moe_gate(
+            logits,
+            config.k,
+            activation=config.activation,
+            token_ids=token_ids if is_hash else None,
+            expert_table=self.tid2eid[...] if is_hash else None,
+            bias=None if is_hash else self.bias[...],
+            scale=config.scale,
+            renormalize=config.renormalize,
+            num_groups=config.num_groups,
+            top_groups=config.top_groups,
+            return_scores=return_scores,
+            implementation=self.implementation,
+        )
