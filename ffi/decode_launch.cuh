@@ -33,7 +33,7 @@ cudaError_t launch_scorer(const Problem& problem, int device, cudaStream_t strea
   const bool floods_cache = most_tiles * kTileKeys * kChannels > cache_bytes / 2;
   const Schedule schedule = {bundles, entry_bundles, queries, groups > 1 ? 32 : 1,
                              entry_bundles == 1 && floods_cache};
-  const int shares = std::min<int64_t>(std::min(resident, Scorer::kBlocksPerProcessor) * processors,
+  const int shares = std::min<int64_t>(std::min(resident, kBlocksPerProcessor) * processors,
                                        (most_tiles - 1) / schedule.least_tiles + 1);
 
   cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};

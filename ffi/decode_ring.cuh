@@ -11,7 +11,7 @@ namespace jax_dsa::decode {
 
 template <bool kFp4>
 struct alignas(1024) Ring {
-  static constexpr int kStages = kFp4 ? 8 : 2;
+  static constexpr int kStages = kFp4 ? 8 : 4;
   static constexpr int kKeyBytes = kFp4 ? kChannels / 2 : kChannels;
   using Cursor = hopper::Cursor<kStages>;
 

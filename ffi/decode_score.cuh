@@ -13,6 +13,7 @@
 namespace jax_dsa::decode {
 
 constexpr int kBlockThreads = kScoringThreads + 32;
+constexpr int kBlocksPerProcessor = 3;
 
 template <int kHeads, bool kFp4>
 class Scorer {
@@ -21,8 +22,6 @@ class Scorer {
   static constexpr int kSegmentTiles = 32;  // A misfit makes this many tiles slow.
 
  public:
-  static constexpr int kBlocksPerProcessor = kFp4 ? 3 : 4;
-
   struct alignas(1024) Shared {
     uint8_t wide_query[kFp4 ? 2 * hopper::kPanelBytes : 1024];  // For misfits.
     Ring ring;
@@ -172,7 +171,7 @@ class Scorer {
 };
 
 template <typename Scorer>
-__global__ void __launch_bounds__(kBlockThreads, Scorer::kBlocksPerProcessor)
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerProcessor)
     score_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
   auto& shared = hopper::block_memory<typename Scorer::Shared>();
   shared.ring.init();

@@ -23,17 +23,21 @@ class Filter {
     load(at);
   }
 
+  // Asks L2 for the chunk that lies so many ahead.
+  __device__ void prefetch(uint32_t chunks) const {
+    if (block.thread) return;
+    window.prefetch(at + chunks * kPerChunk, min(to, at + (chunks + 1) * kPerChunk));
+  }
+
   // Returns the number of candidates. Raises the cut whenever they would not fit.
-  __device__ uint32_t run(uint32_t k, Cut cut, uint32_t ahead) {
+  __device__ uint32_t run(uint32_t k, Cut cut) {
     uint32_t count = 0;
     while (at < to) {
       uint32_t mask = 0;
       if (at + block.warp * kPerWarp < to) {
         stage();
         load(at + kPerChunk);
-        if (ahead && block.thread == 0) {
-          window.prefetch(at + ahead * kPerChunk, min(to, at + (ahead + 1) * kPerChunk));
-        }
+        prefetch(2);
         mask = passing(cut);
       }
       const uint32_t own_count = __popc(mask);

@@ -27,7 +27,6 @@ struct Schedule {
   uint32_t cluster_size;  // The grid is rows x cluster_size x parts.
   uint32_t parts;         // Each part of a window gets a row of results.
   bool is_guarded;        // The array's first or last 16-byte vector is not whole.
-  uint32_t ahead;         // How many chunks ahead of the filter L2 is asked to fetch.
 };
 
 // Keeps the compiler from starting any work on `x` before the loads above it are under way.
@@ -53,11 +52,9 @@ __device__ uint32_t find_candidates(Block& block, const Window<Score>& window, u
       to = min(from + share, to);
     }
     Filter filter(block, window, from, to, schedule.is_guarded);
-    if (schedule.ahead && block.thread == 0) {
-      window.prefetch(from + Filter::kPerChunk, min(to, from + schedule.ahead * Filter::kPerChunk));
-    }
+    filter.prefetch(1);
     cut = sample.cut(after_loads(k), caution);
-    const uint32_t count = filter.run(after_loads(k), cut, schedule.ahead);
+    const uint32_t count = filter.run(after_loads(k), cut);
 #ifdef JAX_DSA_CLUSTERS
     if (blocks > 1) {
       Cluster<Block> cluster(block, blocks, count);

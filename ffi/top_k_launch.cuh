@@ -107,8 +107,7 @@ class TopK {
   cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t parts,
                      const Extra& extra) const {
     const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
-    // Fetching ahead keeps memory busy through a long selection, and only crowds L2 otherwise.
-    const Schedule schedule = {cluster_size, parts, is_guarded, problem.k > 1024 ? 2u : 0u};
+    const Schedule schedule = {cluster_size, parts, is_guarded};
     return Kernel::launch(dim3(problem.rows, cluster_size, parts), stream, problem, schedule,
                           extra);
   }

@@ -26,7 +26,7 @@ from jax_dsa.kernels.moe_gate_select import (
 )
 
 _WARP = 32
-_FEW_TOKENS = 512  # Up to here latency decides, and each token gets a block of its own.
+_FEW_TOKENS = 1024  # Up to here latency decides, and each token gets a whole warp.
 _EPSILON = tl.constexpr(EPSILON)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -61,7 +61,7 @@ def moe_gate(
     is_few = not is_symbolic_dim(entries * rows) and entries * rows <= _FEW_TOKENS
     lanes = max(slots, _WARP) if scores_all or is_few else slots
     # A token that is spread over several warps would need barriers to reduce.
-    warps = 1 if is_few or lanes > _WARP else 4
+    warps = 1 if lanes > _WARP else 4
     tokens_per_block = max(warps * _WARP // lanes, 1)
     types = {
         "weights": jax.ShapeDtypeStruct((entries, rows, k), logits.dtype),

@@ -90,14 +90,14 @@ def select_rows(
         row = tl.cast(task, tl.int64)
         row_scores = source + row * columns
         start, end = read_window(starts, ends, row, columns)
-        bound = _lower_bound(row_scores, start, end, k, CAPACITY)
-        count = tl.zeros([], tl.int32)
+        reached = _lower_bound(row_scores, start, end, k, CAPACITY)  # By all in the buffer.
+        bound, count = reached, tl.zeros([], tl.int32)
         while start < end:
             count, start = _gather(row_scores, start, end, columns, bound, buffer, count, CAPACITY)
             if count > k:
+                reached = _keep_best(row_scores, buffer, count, k, reached, CAPACITY)
                 # From here on, a score that only ties with the k-th has lost to a lower index.
-                bound = _keep_best(row_scores, buffer, count, k, bound, CAPACITY) + 1
-                count = k
+                bound, count = reached + 1, k
 
         tl.debug_barrier()
         slot = tl.arange(0, CAPACITY // 2)
@@ -187,15 +187,15 @@ def _keep_best(
     buffer: tl.tensor,
     count: tl.tensor,
     k: tl.tensor,
-    bound: tl.tensor,
+    reached: tl.tensor,
     CAPACITY: tl.constexpr,
 ) -> tl.tensor:
     """Shrinks the buffer to its best k columns, still in order. Returns a rank that all k reach."""
     tl.debug_barrier()
     filled = tl.arange(0, CAPACITY) < count
     column = tl.where(filled, tl.load(buffer + tl.arange(0, CAPACITY)), 0)
-    rank = tl.where(filled, rank_of(tl.load(row_scores + column)), bound - 1)
-    threshold = _threshold(rank, bound, k, 0)
+    rank = tl.where(filled, rank_of(tl.load(row_scores + column)), reached - 1)
+    threshold = _threshold(rank, reached, k, 0)
     above, tied = rank > threshold, rank == threshold
     places_for_ties = k - tl.sum(above.to(tl.int32))
     counts = tl.cumsum(above.to(tl.int32) + (tied.to(tl.int32) << 16))  # Two scans in one.

@@ -23,15 +23,30 @@ def _ramp(shape):
     return np.broadcast_to(np.arange(shape[-1], dtype=np.float32), shape)
 
 
+def _mixed(rng, shape, dtype):
+    """Each row draws its own trend, tail, coarseness and share of zeros."""
+
+    def draw(*choices):
+        return rng.choice(choices, (*shape[:-1], 1))
+
+    x = rng.standard_normal(shape) + draw(0, 0, 3, -3, 100) * _ramp(shape) / max(shape[-1], 1)
+    x = np.sign(x) * np.abs(x) ** draw(1, 1, 2, 0.1) + draw(0, 0, -50, 1000)
+    step = draw(1e-6, 0.01, 0.2, 1, 3)
+    return np.floor(x / step) * step * (rng.random(shape) < draw(1, 1, 0.3, 0.02))
+
+
 DISTRIBUTIONS = {
     "normal": lambda rng, shape, dtype: rng.standard_normal(shape, np.float32),
     "ties": lambda rng, shape, dtype: rng.integers(-2, 3, shape),
+    "rounded": lambda rng, shape, dtype: np.floor(rng.standard_normal(shape)),
+    "sparse": lambda rng, shape, dtype: rng.random(shape) * (rng.random(shape) < 0.002),
     "equal": lambda rng, shape, dtype: np.full(shape, -3),
     "ascending": lambda rng, shape, dtype: _ramp(shape) / 64,
     "descending": lambda rng, shape, dtype: -_ramp(shape) / 64,
     "periodic": lambda rng, shape, dtype: _ramp(shape) % 8 + rng.random(shape) / 2,
     "specials": _specials,
     "any_bits": _any_bits,
+    "mixed": _mixed,
 }
 
 

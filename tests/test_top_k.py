@@ -37,6 +37,18 @@ def test_every_distribution(top_k, dtype, order):
     assert_matches_oracle(top_k, scores, 100, order=order)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("rows", "columns", "k", "order"),
+    [(50, 7000, 300, "score"), (6, 30000, 2048, "index"), (20, 40000, 700, "index")],
+)
+def test_rows_of_mixed_kinds(implementation, rows, columns, k, order):
+    select = jax.jit(partial(jax_dsa.top_k, k=k, order=order, implementation=implementation))
+    for seed in range(5):
+        scores = inputs.scores("mixed", (rows, columns), seed=seed)
+        oracle.assert_same_selection(select(scores), oracle.top_k(scores, k, order=order))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_windows_and_offsets(top_k, seed):
     rng = np.random.default_rng(seed)
@@ -54,7 +66,9 @@ def test_random_shapes_windows_and_offsets(top_k, seed):
 def test_large_k_and_long_rows(top_k, columns, k, dtype):
     scores = np.stack([inputs.scores(name, (columns,), dtype) for name in inputs.DISTRIBUTIONS])
     assert_matches_oracle(top_k, scores, k)
-    assert_matches_oracle(top_k, scores, k, **inputs.windows(np.random.default_rng(0), 8, columns))
+    assert_matches_oracle(
+        top_k, scores, k, **inputs.windows(np.random.default_rng(0), len(scores), columns)
+    )
 
 
 @pytest.mark.parametrize(
