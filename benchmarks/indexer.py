@@ -144,12 +144,13 @@ def selection_check(k: int, tolerance: float = TOLERANCE, padded: bool = True) -
     def check(output: Any, expected: jax.Array) -> None:
         indices = to_numpy(output, sample_rows(len(output))).reshape(-1, k)
         for chosen, scores in zip(indices, to_numpy(expected), strict=True):
-            scores = scores[scores > -np.inf]
-            chosen = chosen[chosen != -1] if padded else chosen[chosen < len(scores)]
-            wanted = min(k, len(scores))
+            visible = scores > -np.inf
+            chosen = chosen[chosen != -1] if padded else chosen[visible[chosen]]
+            wanted = min(k, visible.sum())
             assert len(chosen) == len(set(chosen)) == wanted, f"not {wanted} distinct keys"
-            assert chosen.min() >= 0 and chosen.max() < len(scores), "a key outside the window"
+            assert np.isin(chosen, np.flatnonzero(visible)).all(), "a key outside the window"
             excess = np.delete(scores, chosen).max(initial=-np.inf) - scores[chosen].min()
+            scores = scores[visible]
             assert excess <= tolerance * np.abs(scores).max(), f"missed a key better by {excess}"
 
     return check

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from benchmarks.cases import Jax
 @dataclass(frozen=True)
 class Request:
     k: int
-    order: str = "index"
+    order: Literal["index", "score"] = "index"
     index_dtype: str = "int32"
     with_scores: bool = False
 

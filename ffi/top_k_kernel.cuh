@@ -257,7 +257,6 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
       team.hand_winners_to_first(share.first, share.count, k);
       if (team.member) return;
       share.count = k;
-      __syncthreads();
     }
     if (share.count > 1) sort_winners(block, share.count);
   }

@@ -58,10 +58,11 @@ class Together {
   uint32_t size;
 
   __device__ Together(Block& block, Shared& inbox) : block(block), inbox(inbox) {
-    if (block.thread < 3) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                       address(&inbox.has_histograms + block.thread))
-                   : "memory");
+    if (block.thread == 0) {
+      for (uint64_t* barrier : {&inbox.has_histograms, &inbox.has_details, &inbox.has_winners}) {
+        asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(barrier)) : "memory");
+      }
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     Cluster<Block>::arrive();
   }
@@ -154,16 +155,14 @@ class Together {
 
   __device__ void receive(uint64_t& barrier, uint32_t bytes, uint32_t parity) const {
     if (block.thread == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(&barrier)),
-                   "r"(bytes)
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred done; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;\n"
+          "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %2;\n"
+          "@!done bra again; }" ::"r"(address(&barrier)),
+          "r"(bytes), "r"(parity)
+          : "memory");
     }
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(address(&barrier)),
-        "r"(parity)
-        : "memory");
+    __syncthreads();
   }
 
   Block& block;

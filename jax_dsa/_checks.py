@@ -24,9 +24,9 @@ def array(name: str, x: Any, dtypes: Sequence[DTypeLike], axes: str = "") -> jax
     return _with_axes(name, x, axes)
 
 
-def integers(name: str, x: Any, axes: str = "", dtype: DTypeLike = jnp.int32) -> jax.Array:
+def integers(name: str, x: Any, axes: str = "", dtype: Any = jnp.int32) -> jax.Array:
     """Returns integers of any type as `dtype`. Values that do not fit saturate; they never wrap."""
-    limits = np.iinfo(np.dtype(dtype))
+    limits = np.iinfo(dtype)
     if isinstance(x, int) and not isinstance(x, bool):
         x = np.asarray(min(max(x, limits.min), limits.max))
     elif isinstance(x, list | tuple):

@@ -42,15 +42,15 @@ def merge_top_k(
             f"indices must have the shape {scores.shape} of scores, got {indices.shape}"
         )
     k = scores.shape[-1]
-    indices, scores = lax.all_gather(
+    all_indices, all_scores = lax.all_gather(
         (indices, scores), axis_name, axis=scores.ndim - 1, tiled=True, to="invarying"
     )
     # In index order, with the padding last, the lower column is the lower index.
-    indices, scores = lax.sort_key_val(indices.view(jnp.uint32), scores, is_stable=False)
-    indices = indices.view(jnp.int32)
-    ends = jnp.sum(indices >= 0, axis=-1, dtype=jnp.int32)
-    scores, columns = top_k(scores, k, ends=ends, order=order, implementation=implementation)
-    return scores, take_chosen(indices, columns, -1)
+    unsigned, all_scores = lax.sort_key_val(all_indices.view(jnp.uint32), all_scores)
+    all_indices = unsigned.view(jnp.int32)
+    ends = jnp.sum(all_indices >= 0, axis=-1, dtype=jnp.int32)
+    best, columns = top_k(all_scores, k, ends=ends, order=order, implementation=implementation)
+    return best, take_chosen(all_indices, columns, -1)
 
 
 def merge_attention(

@@ -62,8 +62,11 @@ def write_keys[Pool: (Quantized, jax.Array)](
         implementation: `"xla"` or None.
     """
     pool, keys = _checked_pool("pool", pool), _quantize.checked("keys", keys, "D")
-    slots = _checks.integers("slots", slots)
     _checks.plain_jax(implementation)
+    return _written(pool, keys, _checks.integers("slots", slots))
+
+
+def _written(pool: Any, keys: Any, slots: jax.Array) -> Any:
     pages, page_size, channels = pool.shape
     if _format(keys) != _format(pool):
         raise TypeError(f"keys must be {_format(pool)} as the pool is, got {_format(keys)}")

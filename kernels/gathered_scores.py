@@ -1,4 +1,4 @@
-"""The kernels of `gathered.py` for the indexer. A task keeps one row's queries and walks its slots."""
+"""The kernels of `gathered.py` for the indexer. A task is one row, and walks its slots."""
 
 import triton
 import triton.language as tl

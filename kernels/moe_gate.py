@@ -136,7 +136,7 @@ def route_tokens(
         row = logits + token * EXPERTS
 
         # Score.
-        xs = ()
+        xs: tl.tuple = ()
         for c in tl.static_range(CHUNKS):
             x = tl.load(row + c * LANES + lane, c * LANES + lane < EXPERTS, -float("inf"))
             xs += (x.to(tl.float32),)
@@ -144,7 +144,7 @@ def route_tokens(
         if ACTIVATION == "softmax":
             peak = reduce_lanes(xs, "max", LANES)
             total = reduce_lanes([tl.exp(x - peak) for x in xs], "sum", LANES)
-        ranks = ()
+        ranks: tl.tuple = ()
         for c in tl.static_range(CHUNKS):
             column = c * LANES + lane
             merit = _activate(xs[c], peak, total, ACTIVATION)

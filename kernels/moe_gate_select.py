@@ -54,12 +54,12 @@ def select(ranks: tl.tuple, lane: tl.tensor, K: tl.constexpr, LANES: tl.constexp
     chosen = tl.zeros_like(lane)
     for slot in range(K):
         best = reduce_lanes(ranks, "max", LANES)
-        holders = ()
+        holders: tl.tuple = ()
         for c in tl.static_range(len(ranks)):
             holders += (tl.where(ranks[c] == best, c * LANES + lane, 2**30),)
         winner = reduce_lanes(holders, "min", LANES)
         chosen = tl.where(lane == slot, winner, chosen)
-        others = ()
+        others: tl.tuple = ()
         for c in tl.static_range(len(ranks)):
             others += (tl.where(c * LANES + lane == winner, NO_RANK, ranks[c]),)
         ranks = others
@@ -77,7 +77,7 @@ def select_close(
     """
     FAR: tl.constexpr = 2 ** (32 - INDEX_BITS) - 1
     best = reduce_lanes(ranks, "max", LANES)
-    codes = ()
+    codes: tl.tuple = ()
     for c in tl.static_range(len(ranks)):
         distance = tl.minimum((best - ranks[c]).to(tl.uint32), FAR)
         codes += (distance * 2**INDEX_BITS + (c * LANES + lane).to(tl.uint32),)
@@ -106,7 +106,7 @@ def keep_best_groups(
     """Rules out all but the best of at most 32 groups, going by their best one or two experts."""
     group_ranks = tl.full(lane.shape, NO_RANK, tl.int32)
     for group in tl.static_range(GROUPS):
-        members = ()
+        members: tl.tuple = ()
         for c in tl.static_range(group * SIZE // LANES, ((group + 1) * SIZE - 1) // LANES + 1):
             members += (tl.where((c * LANES + lane) // SIZE == group, ranks[c], NO_RANK),)
         best = reduce_lanes(members, "max", LANES)
@@ -118,7 +118,7 @@ def keep_best_groups(
         group_ranks = tl.where(lane == group, best, group_ranks)
     winners = select((group_ranks,), lane, KEPT, LANES)
     kept_bits = reduce_lanes((tl.where(lane < KEPT, 1 << winners, 0),), "sum", LANES)
-    kept = ()
+    kept: tl.tuple = ()
     for c in tl.static_range(len(ranks)):
         own_group = tl.minimum((c * LANES + lane) // SIZE, GROUPS - 1)
         kept += (tl.where((kept_bits >> own_group) & 1 == 1, ranks[c], NO_RANK),)

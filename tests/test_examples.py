@@ -1,4 +1,4 @@
-"""The quick start runs as a user runs it."""
+"""The examples run as a user runs them."""
 
 import subprocess
 import sys
@@ -6,13 +6,20 @@ from pathlib import Path
 
 import pytest
 
-QUICK_START = Path(__file__).parent.parent / "examples/quickstart.py"
+
+def output_of(example):
+    script = Path(__file__).parent.parent / "examples" / example
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.mark.parametrize(
     "expected", ["with the reference", pytest.param("with the GPU kernels", marks=pytest.mark.gpu)]
 )
 def test_the_quick_start(expected):
-    done = subprocess.run([sys.executable, QUICK_START], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert expected in done.stdout
+    assert expected in output_of("quickstart.py")
+
+
+def test_two_pools_equal_one():
+    assert "Two pools and one differ by" in output_of("two_pools.py")

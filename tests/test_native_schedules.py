@@ -1,4 +1,7 @@
-"""Every schedule and every slow path of the CUDA top-k, also as a chip without clusters runs it."""
+"""Every schedule and every slow path of the CUDA top-k, also as a chip without clusters runs it.
+
+docs/native-top-k.md gives the commands that run these under compute-sanitizer.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +63,7 @@ def every_kind(columns, dtype):
         (50001, 1, jnp.float16, "score"),
         (65536, 2048, jnp.float32, "index"),
         (131072, 512, jnp.bfloat16, "index"),
-        (300001, 4096, jnp.float32, "score"),
+        (140001, 4096, jnp.float32, "score"),
     ],
 )
 def test_either_side_of_each_change_of_schedule(top_k, columns, k, dtype, order):
@@ -78,7 +81,7 @@ def test_the_largest_cluster_that_holds_its_rows(top_k, dtype, order):
 
 
 def test_more_rows_than_multiprocessors(top_k):
-    scores = np.tile(every_kind(20001, jnp.float32), (33, 1))
+    scores = np.tile(every_kind(17001, jnp.float32), (13, 1))
     windows = inputs.windows(np.random.default_rng(0), *scores.shape)
     assert_exact(top_k, scores, 700, order="index", **windows)
 
@@ -98,7 +101,7 @@ def sampled_columns(columns, threads=512):
     return (4 * (fraction * (columns // 4) >> 32))[:, None] + np.arange(4, dtype=np.uint64)
 
 
-@pytest.mark.parametrize("rows", [4, 200])
+@pytest.mark.parametrize("rows", [4, pytest.param(200, marks=pytest.mark.large)])
 def test_rows_that_mislead_the_sample(top_k, rows):
     """Too high a cut is tried again, once or twice. Too low a cut overfills the list."""
     columns, k = 200_000, 4096

@@ -1,4 +1,4 @@
-"""The Triton scorer and top-k compile for Hopper. Lowering does that, and needs no GPU."""
+"""The Triton kernels compile for Hopper, with no GPU. The gate's own tests compile the gate."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import pytest
 from jax import export
 
 import jax_dsa
-from tests import inputs, programs
+from tests import inputs, paging, programs
 
 pytest.importorskip("jax_triton")
 
@@ -40,6 +40,38 @@ def test_scores(heads, channels, format):
     operands = inputs.exact_indexer((2, 2), (2, 2), heads, channels, (format, format))
     shapes = export.symbolic_args_specs(operands, ("b, t, ...", "b, n, ...", "b, t, ..."))
     assert_compiles(partial(jax_dsa.indexer_scores, ends=1, implementation="triton"), *shapes)
+
+
+@pytest.mark.parametrize(("queries", "format"), [(1, "fp8"), (3, "fp4"), (128, "fp4")])
+def test_pages_and_candidates(queries, format):
+    def select(q, keys, weights):
+        options = {"ends": 99, "implementation": "triton"}
+        candidates = jax_dsa.indexer_candidates(q, keys, weights, 4, **options)
+        return jax_dsa.indexer_top_k(q, keys, weights, 9, candidates=candidates, **options)
+
+    q, keys, weights = inputs.exact_indexer((2, queries), (2, 128), 32, 128, (format, format))
+    assert_compiles(select, q, paging.paged(keys, 64), weights)
+
+
+@pytest.mark.parametrize(("queries", "is_latent"), [("t", True), ("1", False)])
+def test_attention_and_the_loss_both_ways(queries, is_latent):
+    def total(q, kv, indices):
+        options = {"indices": indices, "implementation": "triton"}
+        if is_latent:
+            out = jax_dsa.sparse_mla(q, kv[:, 0], value_dim=512, **options)
+        else:
+            out = jax_dsa.sparse_attention(q, kv, kv, **options)
+        loss = jax_dsa.indexer_loss(q[..., :128], kv[:, 0, :128], q[..., 0], q, kv, **options)
+        return out.sum() + loss.sum()
+
+    rows, keys = export.symbolic_shape(f"{queries}, n")
+    groups, channels = (1, 576) if is_latent else (8, 128)
+    assert_compiles(
+        jax.value_and_grad(total, (0, 1)),
+        jax.ShapeDtypeStruct((rows, 64, channels), jnp.bfloat16),
+        jax.ShapeDtypeStruct((keys, groups, channels), jnp.bfloat16),
+        jax.ShapeDtypeStruct((rows, 256), jnp.int32),
+    )
 
 
 def assert_compiles(f, *shapes):

@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_dsa
 from benchmarks.arrays import normal, sample_rows, scramble, to_numpy
-from benchmarks.cases import Case, Check, Jax, Table, Torch
+from benchmarks.cases import Case, Check, Contender, Jax, Table, Torch
 from benchmarks.peers import flashmla
 
 TOLERANCE = 3e-2  # A few bfloat16 roundings, as a share of the largest entry.
@@ -72,9 +72,8 @@ def _attend(model: Model, implementation: str | None = None) -> Callable[..., ja
 
 
 def _assert_close(output: Any, expected: jax.Array) -> None:
-    expected = to_numpy(expected)
-    actual = to_numpy(output, sample_rows(len(output)))
-    np.testing.assert_allclose(actual, expected, 0, TOLERANCE * np.abs(expected).max())
+    got, wanted = to_numpy(output, sample_rows(len(output))), to_numpy(expected)
+    np.testing.assert_allclose(got, wanted, 0, TOLERANCE * np.abs(wanted).max())
 
 
 def _forward(model: Model, queries: int, keys: int) -> Case:
@@ -85,7 +84,7 @@ def _forward(model: Model, queries: int, keys: int) -> Case:
     peer = functools.partial(
         flashmla.sparse_mla, value_dim=model.value_dim, scale=model.channels**-0.5
     )
-    contenders = [
+    contenders: list[Contender] = [
         Jax("jax_dsa", _attend(model), ours=True),
         Torch("FlashMLA", peer),
         Jax("jax_dsa triton", _attend(model, "triton"), ours=True),
@@ -99,7 +98,7 @@ def _decode(model: Model, batch: int, keys: int) -> Case:
     def expect(*inputs: jax.Array) -> jax.Array:
         return _attend(model, "xla")(*(x[sample_rows(batch)] for x in inputs))
 
-    contenders = [
+    contenders: list[Contender] = [
         Jax("jax_dsa", _attend(model), ours=True),
         Jax("plain JAX", functools.partial(_gather_then_attend, model.value_dim)),
     ]
@@ -148,7 +147,7 @@ def _training(model: Model, queries: int, keys: int) -> Case:
     def check(f: Callable[..., Any]) -> Check:
         return lambda output, expected: _assert_close(output[0], expected[f.__name__])
 
-    contenders = [
+    contenders: list[Contender] = [
         Jax(name, functools.partial(f, implementation), ours=True, check=check(f))
         for name, f, implementation in [
             ("forward", forward, None),

@@ -31,10 +31,10 @@ def _case(length: int, chunk: int, heads: int, k: int) -> Case:
 
     def sparse(selecting: Any, q: jax.Array, kv: jax.Array, _: jax.Array) -> Any:
         """Every chunk has the same queries, at its own positions. Returns the last chunk's."""
-        *operands, last_ends = selecting
+        index_q, index_keys, weights, last_ends = selecting
 
         def attend(ends: jax.Array) -> Any:
-            _, indices = jax_dsa.indexer_top_k(*operands, k, ends=ends)
+            _, indices = jax_dsa.indexer_top_k(index_q, index_keys, weights, k, ends=ends)
             return jax_dsa.sparse_mla(q, kv, indices, value_dim=512), indices
 
         # An index is never below -1, but XLA cannot know, and so drops no chunk.

@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_dsa
 from benchmarks.arrays import to_numpy
-from benchmarks.cases import Case, Jax, Table, Torch
+from benchmarks.cases import Case, Contender, Jax, Table, Torch
 from benchmarks.peers import sglang_kernels
 
 MODELS = {"V4-Flash": (256, 1.5), "V4-Pro": (384, 2.5)}  # Experts and scale.
@@ -55,7 +55,7 @@ def _top_k_case(model: str, tokens: int) -> Case:
         np.testing.assert_allclose(np.take_along_axis(scores + bias, chosen, 1), best, rtol=1e-5)
         assert np.diff(np.sort(chosen)).all(), "an expert is repeated"
 
-    contenders = [
+    contenders: list[Contender] = [
         Jax("jax_dsa", ours, ours=True),
         Jax("JAX, lax.top_k", functools.partial(plain, lambda x: jax.lax.top_k(x, K)[1])),
         Jax("JAX, argmax", functools.partial(plain, _repeated_argmax)),
@@ -86,7 +86,7 @@ def _hash_case(model: str, tokens: int) -> Case:
         scores, entries = expected
         np.testing.assert_array_equal(_check_weights(output, scores, scale), entries)
 
-    contenders = [
+    contenders: list[Contender] = [
         Jax("jax_dsa", ours, ours=True),
         Jax("JAX", plain),
         Torch(

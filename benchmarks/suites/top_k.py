@@ -1,6 +1,5 @@
 """`top_k` on the GPU, and the rate at which the card can read."""
 
-import dataclasses
 import functools
 import itertools
 from typing import Any
@@ -67,7 +66,7 @@ def _case(rows: int, columns: int, dtype: str, request: Request, kind: str = "ra
         selection.ours("triton", request),
     ]
     if request.order == "index":
-        unordered = vars(dataclasses.replace(request, order="any"))
+        unordered: dict[str, Any] = vars(request) | {"order": "any"}
         peer = functools.partial(sglang_kernels.deep_select, **unordered)
         contenders.insert(3, Torch("DeepSelect unordered", peer))
     visible = rows * columns - (rows * (rows - 1) // 2 if kind == "causal" else 0)

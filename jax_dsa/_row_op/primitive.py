@@ -140,7 +140,7 @@ class RowOp:
                 mapped[i] = jax.lax.broadcast(x, (copies,))
         return bind(mapped), [0] * len(call.wanted)
 
-    def _lower(self, platform: str, ctx: mlir.LoweringRuleContext, *xs: Any, call: Call) -> Any:
+    def _lower(self, platform: str, ctx: Any, *xs: Any, call: Call) -> Any:
         # With no rows, keys or slots there is nothing for a kernel to do.
         is_empty = any(0 in x.shape for x in (*ctx.avals_in, *ctx.avals_out))
         name = "xla" if is_empty else call.implementation

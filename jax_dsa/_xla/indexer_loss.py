@@ -171,7 +171,7 @@ def dense_loss_backward(
 
     primals = {f"d_{name}": x for name, x in (rows | {"index_keys": index_keys}).items()}
     shape = (*rows["q"].shape[:2], keys.shape[1])
-    sizes = chunk_sizes(*shape[:2], _dense_row_bytes(rows, keys), memory_budget)
+    sizes = chunk_sizes(shape[0], shape[1], _dense_row_bytes(rows, keys), memory_budget)
     totals = {name: jnp.zeros(primals[name].shape, jnp.float32) for name in wanted}
     totals = for_each_span(shape, (*sizes, even_size(shape[2], _TILE_KEYS)), add_tile, totals)
     return {name: total.astype(primals[name].dtype) for name, total in totals.items()}

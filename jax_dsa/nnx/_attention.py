@@ -132,7 +132,7 @@ class SparseAttention(nnx.Module):
             page_table: Integers `[B, max_pages]`, to use the cache's rows as a pool of pages.
             starts: Integers `[B, T]`, to keep several sequences in one row of the cache or of the
                 page table: the column where each token's sequence begins.
-            context_axis: Inside `shard_map`, the mesh axis over which the cache's columns are split.
+            context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns.
             indices: Another layer's selection, for a layer with no indexer.
             dense: Whether to attend to every visible key, as the indexer's warm-up does.
             with_loss: Whether to work out the indexer's loss, over the keys that were attended to.
@@ -143,7 +143,11 @@ class SparseAttention(nnx.Module):
         if with_loss and (cache is not None or self.indexer is None):
             raise ValueError("with_loss must be False with a cache or with no indexer, got True")
         indices = self._checked_indices(indices, x, dense)
-        placing = {"page_table": page_table, "starts": starts, "context_axis": context_axis}
+        placing: dict[str, Any] = {
+            "page_table": page_table,
+            "starts": starts,
+            "context_axis": context_axis,
+        }
         layout = lay_out(x, positions, 1, cache and cache["latents"], **placing)
 
         x = layout.without_padding(x)

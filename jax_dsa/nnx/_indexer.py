@@ -107,7 +107,7 @@ class Indexer(nnx.Module):
         starts: ArrayLike | None = None,
         context_axis: Hashable = None,
     ) -> Selection:
-        """Selects for the tokens `x[B, T, hidden_size]`, with queries from `q_latent[B, T, q_rank]`.
+        """Selects for `x[B, T, hidden_size]`, with queries from `q_latent[B, T, q_rank]`.
 
         The other arguments are those of `SparseAttention`.
         """
@@ -124,7 +124,9 @@ class Indexer(nnx.Module):
             starts=starts,
             context_axis=context_axis,
         )
-        return self._select(*map(layout.without_padding, (x, q_latent)), layout, cache)
+        return self._select(
+            layout.without_padding(x), layout.without_padding(q_latent), layout, cache
+        )
 
     def _select(
         self, x: jax.Array, q_latent: jax.Array, layout: Layout, cache: Cache | None

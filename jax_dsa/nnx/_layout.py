@@ -86,8 +86,11 @@ def lay_out(
     batch, tokens, _ = x.shape
     if cache is None:
         _refuse_without_cache(page_table=page_table, starts=starts, context_axis=context_axis)
-        positions = jnp.arange(tokens)[None] if positions is None else positions
-        return _within_call(_per_token("positions", positions, x), compression)
+        if positions is None:
+            positions = jnp.arange(tokens, dtype=jnp.int32)[None]
+            return _within_call(positions, positions, compression)
+        positions = _per_token("positions", positions, x)
+        return _within_call(positions, _earlier(positions), compression)
     if positions is None:
         raise ValueError("positions must be given with a cache, got None")
     rows, length = _first_leaf(cache).shape[:2]
@@ -117,8 +120,7 @@ def lay_out(
     return Layout(positions, earlier, columns, starts, ends, page_table, context_axis, first_column)
 
 
-def _within_call(positions: jax.Array, compression: int) -> Layout:
-    earlier = _earlier(positions)
+def _within_call(positions: jax.Array, earlier: jax.Array, compression: int) -> Layout:
     if compression == 1:
         columns = jnp.arange(positions.shape[1], dtype=jnp.int32)[None]
         ends = jnp.where(positions < 0, 0, columns + 1)

@@ -75,7 +75,7 @@ def project(linear: nnx.Linear, x: jax.Array) -> jax.Array:
 
 
 def product_sharding(x: jax.Array, kernel: jax.Array) -> NamedSharding | None:
-    """Under explicit axes, rows stay where they are, and columns follow the kernel's if they can."""
+    """Under explicit axes, rows stay in place, and columns follow the kernel's if they can."""
     own, kernels = jax.typeof(x).sharding, jax.typeof(kernel).sharding
     mesh = own.mesh if own.mesh.explicit_axes else kernels.mesh
     if not mesh.explicit_axes:

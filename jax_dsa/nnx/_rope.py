@@ -65,7 +65,7 @@ class Rope:
             _fields.instance("yarn", self.yarn, Yarn)
 
     def __call__(self, x: ArrayLike, positions: ArrayLike) -> jax.Array:
-        """Rotates `x[..., D]` in float32. `positions` has the leading axes of `x`, such as `[B, T]`."""
+        """Rotates `x[..., D]` in float32. `positions` has its leading axes, such as `[B, T]`."""
         x = _checks.array("x", x, _checks.FLOATS, "D")
         positions = _checks.integers("positions", positions)
         if x.shape[-1] < self.channels:
