@@ -1,4 +1,4 @@
-"""The calls of the native sparse MLA handlers. docs/attention.md gives their format."""
+"""The calls of the native sparse MLA handlers. docs/native-attention.md gives their format."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-// The XLA FFI handler of a decode step. docs/decoding.md gives the format of the call.
+// The XLA FFI handler of a decode step. docs/native-indexer.md gives the format of the call.
 //
 // It launches both the scorer and the top-k, so that the second can start early.
 

@@ -1,4 +1,4 @@
-"""The call of the Hopper decode handler. docs/decoding.md gives its format."""
+"""The call of the Hopper decode handler. docs/native-indexer.md gives its format."""
 
 from functools import partial
 from typing import Any

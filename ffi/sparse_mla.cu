@@ -1,4 +1,5 @@
-// The XLA FFI handler of sparse MLA's forward pass. docs/attention.md gives the format of the call.
+// The XLA FFI handler of sparse MLA's forward pass. docs/native-attention.md gives the format of
+// the call.
 
 #include "mla_handler.cuh"
 #include "mla_kernel.cuh"

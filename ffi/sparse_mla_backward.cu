@@ -1,5 +1,5 @@
-// The XLA FFI handler of sparse MLA's backward pass. docs/attention.md gives the format of the
-// call.
+// The XLA FFI handler of sparse MLA's backward pass. docs/native-attention.md gives the format of
+// the call.
 
 #include "mla_backward_kernel.cuh"
 #include "mla_handler.cuh"

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import jax_dsa
+import jax_dsa.nnx
 
 ROOT = Path(__file__).parent.parent
 pages = pytest.mark.parametrize(
@@ -31,4 +32,5 @@ def test_links_lead_to_files(page):
 
 def test_the_api_page_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jax_dsa.__all__ if not re.search(rf"`{name}\b", text)] == []
+    names = jax_dsa.__all__ + jax_dsa.nnx.__all__
+    assert [name for name in names if not re.search(rf"`{name}\b", text)] == []

@@ -23,7 +23,9 @@ def tables(smoke: bool) -> list[Table]:
             adversarial += [case, _patterned(case, k, False), _patterned(case, k, True)]
         for shape in ((16, 512),) if smoke else ((8192, 131072), (8192, 1 << 20)):
             case = prefill.case(*shape, heads, k, [ours])
-            long.append(dataclasses.replace(case, name=f"{model}, {case.name}"))
+            # The card slows down under a long load, so both launches last equally long.
+            calls = (1 << 20) // shape[1]
+            long.append(dataclasses.replace(case, name=f"{model}, {case.name}", calls=calls))
     return [
         Table("Adversarial scores", adversarial, "The first row of each three is random."),
         Table("A million keys", long, "An equal rate is an equal time per score."),
