@@ -157,6 +157,16 @@ V32 = {
 }
 
 
+def with_rope_scaling(**changes):
+    return json.dumps(V32 | {"rope_scaling": V32["rope_scaling"] | changes})
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    text = with_rope_scaling(original_max_position_embeddings=4096.0)
+    (tmp_path / "config.json").write_text(text)
+    assert load_config(tmp_path, 3) == PRESETS["deepseek-v3.2"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_published_configuration_gives_the_preset(tmp_path, encoding):
     (tmp_path / "config.json").write_text(json.dumps(V32, indent=1), encoding, newline="\r\n")
@@ -173,8 +183,16 @@ def test_the_published_configuration_gives_the_preset(tmp_path, encoding):
         (json.dumps(V32 | {"num_hidden_layers": 3}), "below the model's 3 layers"),
         (json.dumps(V32)[:-9], "must hold JSON"),
         ("[]", "must hold a JSON object"),
+        (json.dumps(V32 | {"num_hidden_layers": "61"}), "num_hidden_layers must be a whole"),
+        (json.dumps(V32 | {"index_topk": 20.5}), "index_topk must be a whole"),
+        (json.dumps(V32 | {"indexer_rope_interleave": "false"}), "interleave must be true or"),
+        (json.dumps(V32 | {"mlp_layer_types": "dense"}), "mlp_layer_types must be a list"),
+        (json.dumps(V32 | {"rope_scaling": "yarn"}), "rope_scaling must be an object"),
+        (with_rope_scaling(mscale="N/A"), "mscale must be a finite"),
+        (with_rope_scaling(mscale=float("nan")), "mscale must be a finite"),
+        (with_rope_scaling(type=None), "rope_type must be"),
     ],
-    ids=range(6),
+    ids=range(14),
 )
 def test_a_bad_configuration_is_named(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)

@@ -10,8 +10,8 @@ from typing import Any
 from jax_dsa import _checks
 from jax_dsa._moe_gate import Activation
 from jax_dsa.nnx._config import AttentionConfig, IndexerConfig, LayerConfig, RouterConfig
+from jax_dsa.nnx._config_file import read_settings
 from jax_dsa.nnx._rope import Rope, Yarn
-from jax_dsa.nnx._safetensors import read_json
 
 type Json = Mapping[str, Any]
 
@@ -33,7 +33,7 @@ def load_config(checkpoint: str | os.PathLike[str], layer: int) -> LayerConfig:
     file = Path(checkpoint)
     file = file / "config.json" if file.is_dir() else file
     layer = _checks.count("layer", layer)
-    model = {name: value for name, value in read_json(file).items() if value is not None}
+    model = read_settings(file)
     try:
         kind = _checks.one_of("model_type", model["model_type"], _MODEL_TYPES)
         if layer >= (layers := model["num_hidden_layers"]):
@@ -158,7 +158,7 @@ def _router(model: Json, usual_activation: str, **fields: Any) -> RouterConfig:
 
 
 def _yarn(stretch: Json) -> Yarn | None:
-    kind = stretch.get("rope_type", stretch.get("type", "default"))
+    kind = stretch.get("rope_type", stretch.get("type", None if "factor" in stretch else "default"))
     if _checks.one_of("rope_type", kind, ("default", "yarn")) == "default":
         return None
     _checks.one_of("truncate", stretch.get("truncate", True), (True,))
