@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import faulthandler
 import importlib
 import importlib.metadata
 import json
@@ -140,4 +141,5 @@ def _write(folder: Path, about: dict[str, Any], sections: Sequence[Section]) -> 
 
 
 if __name__ == "__main__":
+    faulthandler.enable()  # A crash in a compiler or a kernel library then leaves a traceback.
     sys.exit(main())
