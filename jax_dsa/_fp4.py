@@ -30,7 +30,8 @@ def encode(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     # Codes step by 0.5 up to 2, by 1 up to 4, and then by 2.
     code = jnp.minimum(jnp.round(2 * scaled), jnp.round(scaled) + 2)
     code = jnp.minimum(code, jnp.minimum(jnp.round(scaled / 2) + 4, 7)).astype(jnp.int32)
-    code = (code | bits >> 28 & 8).astype(jnp.uint8)
+    # Explicit sharding follows a reshape that joins axes or splits one, and not both at once.
+    code = (code | bits >> 28 & 8).astype(jnp.uint8).reshape(x.shape)
 
     even, odd = jnp.unstack(code.reshape(*rows, channels // 2, 2), axis=-1)
     scale = jnp.where(largest > _INFINITY, _NAN_SCALE, scale)[..., 0]
@@ -40,7 +41,8 @@ def encode(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def decode(packed: jax.Array, scales: jax.Array) -> jax.Array:
     """Packed codes and scales to float32 `[..., D]`."""
     code = jnp.stack([packed & 15, packed >> 4], axis=-1).astype(jnp.int32)
-    code = code.reshape(*scales.shape, BLOCK)
+    shape = (*packed.shape[:-1], 2 * packed.shape[-1])
+    code = code.reshape(shape).reshape(*scales.shape, BLOCK)
     scale = scales.view(jnp.uint8).astype(jnp.int32)[..., None]
     level = code & 7
     halves = jnp.where(level < 2, level, (2 + (level & 1)) << (level >> 1) >> 1)
@@ -51,4 +53,4 @@ def decode(packed: jax.Array, scales: jax.Array) -> jax.Array:
     denormal = halves << jnp.minimum(scale, 1) + 21
     magnitude = jnp.where(exponent < 1, denormal, jnp.where(exponent < 255, normal, _INFINITY))
     bits = jnp.where(scale == _NAN_SCALE, _NAN, magnitude | code >> 3 << 31)
-    return bits.view(jnp.float32).reshape(*packed.shape[:-1], 2 * packed.shape[-1])
+    return bits.view(jnp.float32).reshape(shape)

@@ -80,7 +80,7 @@ def moe_gate(
     activation = _checks.one_of("activation", activation, ACTIVATIONS)
     if token_ids is None and expert_table is None:
         bias = None if bias is None else _bias(bias, experts)
-        num_groups, top_groups = _groups(num_groups, top_groups, experts, k)
+        num_groups, top_groups = checked_groups(num_groups, top_groups, experts, k)
     else:
         _refuse_with_table(bias=bias, num_groups=num_groups, top_groups=top_groups)
         token_ids, expert_table = _table(token_ids, expert_table, tuple(rows), k)
@@ -119,7 +119,7 @@ def _bias(bias: ArrayLike, experts: int) -> jax.Array:
     return bias.astype(jnp.float32)
 
 
-def _groups(num_groups: Any, top_groups: Any, experts: int, k: int) -> tuple[int, int]:
+def checked_groups(num_groups: Any, top_groups: Any, experts: int, k: int) -> tuple[int, int]:
     if num_groups is None and top_groups is None:
         num_groups = top_groups = 1
     _require_both(num_groups=num_groups, top_groups=top_groups)

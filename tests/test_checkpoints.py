@@ -74,7 +74,8 @@ def test_variables_keep_their_names():
     }
 
 
-def test_shards_fill_an_abstract_sharded_layer_and_others_may_be_absent(tmp_path):
+@pytest.mark.parametrize("given", [".", "model.safetensors.index.json"])
+def test_shards_fill_an_abstract_sharded_layer_and_others_may_be_absent(tmp_path, given):
     tensors = published(LAYER)
     files = {name: f"part-{i % 3}.safetensors" for i, name in enumerate(tensors)}
     for file in set(files.values()):
@@ -83,7 +84,7 @@ def test_shards_fill_an_abstract_sharded_layer_and_others_may_be_absent(tmp_path
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with jax.set_mesh(jax.make_mesh((4,), ("model",))):
         layer = nnx.eval_shape(lambda: blank(sharding={"heads": "model"}))
-        load_weights(layer, tmp_path, PREFIX)
+        load_weights(layer, tmp_path / given, PREFIX)
     assert layer.q_b_proj.kernel[...].sharding.spec == P(None, "model")
     jax.tree.map(assert_array_equal, variables(layer), variables(LAYER))
 
@@ -118,6 +119,13 @@ def test_a_bad_tensor_is_named_and_changes_nothing(tmp_path, spoil, message):
     with pytest.raises(ValueError, match=rf"q_b_proj\.weight ?{message}"):
         load_weights(layer := blank(), file, PREFIX)
     jax.tree.map(assert_array_equal, variables(layer), variables(blank()))
+
+
+@pytest.mark.parametrize("name", ["o_proj.bias", "indexer.wk.weight_scale_inv", "o_proj.scale"])
+def test_a_tensor_that_would_be_lost_is_named(tmp_path, name):
+    save(tmp_path / "model.safetensors", published(LAYER) | {f"{PREFIX}.{name}": np.float32([2])})
+    with pytest.raises(ValueError, match=f"{name} in .* cannot be used"):
+        load_weights(blank(), tmp_path, PREFIX)
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff" * 99, b"\x02" + b"\0" * 7 + b"[1"])
@@ -183,16 +191,21 @@ def test_the_published_configuration_gives_the_preset(tmp_path, encoding):
         (json.dumps(V32 | {"num_hidden_layers": 3}), "below the model's 3 layers"),
         (json.dumps(V32)[:-9], "must hold JSON"),
         ("[]", "must hold a JSON object"),
-        (json.dumps(V32 | {"num_hidden_layers": "61"}), "num_hidden_layers must be a whole"),
+        (json.dumps(V32 | {"num_hidden_layers": "61"}), "num_hidden_layers must be a positive"),
         (json.dumps(V32 | {"index_topk": 20.5}), "index_topk must be a whole"),
         (json.dumps(V32 | {"indexer_rope_interleave": "false"}), "interleave must be true or"),
         (json.dumps(V32 | {"mlp_layer_types": "dense"}), "mlp_layer_types must be a list"),
         (json.dumps(V32 | {"rope_scaling": "yarn"}), "rope_scaling must be an object"),
-        (with_rope_scaling(mscale="N/A"), "mscale must be a finite"),
-        (with_rope_scaling(mscale=float("nan")), "mscale must be a finite"),
+        (with_rope_scaling(mscale="N/A"), "mscale must be zero or"),
+        (with_rope_scaling(mscale=float("nan")), "mscale must be zero or"),
         (with_rope_scaling(type=None), "rope_type must be"),
+        (json.dumps(V32 | {"index_topk": 0}), "index_topk must be a positive"),
+        (json.dumps(V32 | {"indexer_types": ["Shared"] * 4}), r"indexer_types\[3\] must be"),
+        (json.dumps(V32 | {"mlp_layer_types": ["Dense"] * 4}), r"mlp_layer_types\[3\] must be"),
+        (json.dumps(V32 | {"model_type": "deepseek_v4", "compress_ratios": [2] * 4}), "ratios"),
+        (json.dumps(V32 | {"n_group": 7}), "groups must divide the 256 experts"),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_a_bad_configuration_is_named(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)

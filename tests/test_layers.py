@@ -313,6 +313,7 @@ BAD_CONFIGS = [
     (ATTENTION.rope, {"channels": 3}, "channels must be even"),
     (ATTENTION.rope, {"layout": "neox"}, "layout must be one of"),
     (ROUTER, {"k": 17}, "k must be at most the 16 experts"),
+    (ROUTER, {"num_groups": 3, "top_groups": 1}, "num_groups must divide"),
 ]
 
 
@@ -327,6 +328,7 @@ def test_bad_arguments():
     indexer, hashed = build(Indexer, COMPRESSED), build(Router, replace(ROUTER, hash_vocabulary=9))
     cache, keys, rngs = layer.init_cache(2, T), indexer.init_cache(2, T), nnx.Rngs(0)
     table, indices = np.zeros((3, 1), int), np.zeros((2, T, 1), int)
+    uneven = cache | {"indexer": layer.indexer.init_cache(2, 3)}
     calls = {
         r"x must have shape \[B, T, 48\]": lambda: layer(X[0]),
         "positions must have shape": lambda: layer(X, np.arange(T)),
@@ -348,6 +350,10 @@ def test_bad_arguments():
         "indexer.compression must be 1": lambda: SparseAttention(ATTENTION, COMPRESSED, rngs=rngs),
         "config must be of type": lambda: Indexer(PRESETS["glm-5"], rngs=rngs),
         "sharding must map": lambda: Indexer(INDEXER, sharding={"head": "x"}, rngs=rngs),
+        "sharding must map .* 0": lambda: Indexer(INDEXER, sharding={"heads": 0}, rngs=rngs),
+        "rngs must be of type Rngs": lambda: Indexer(INDEXER, rngs=0),
+        "param_dtype must be": lambda: Indexer(INDEXER, param_dtype=None, rngs=rngs),
+        "cache must have the rows and lengths": lambda: layer(X, PACKED, cache=uneven),
         "dtype must be float32": lambda: Router(ROUTER, dtype=jnp.int8, rngs=rngs),
     }
     for message, bad in calls.items():

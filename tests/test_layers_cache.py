@@ -108,6 +108,48 @@ def test_packed_sequences_share_a_row_of_pages(case):
     assert_same(joined, [x.reshape(2 * T, -1) for x in expected])
 
 
+def extend(layer, inputs, cache, x, first, **placing):
+    positions = first + np.arange(x.shape[1])[None]
+    return call(layer, *inputs(x), positions, cache=cache, **placing)
+
+
+def test_another_sequence_goes_on_from_shared_pages(case):
+    layer, inputs, group = case
+    other = np.concatenate([X[:1, :16], X[1:, 16:]], axis=1)
+    cache = stale(layer.init_cache(9, 8 // group))
+    cache = extend(layer, inputs, cache, other, 0, page_table=PAGES[:1]).cache
+    result = extend(layer, inputs, cache, X[:1, 16:], 16, page_table=np.array([[5, 0, 1, 7]]))
+    assert_same(compared(result), [x[:1, 16:] for x in compared(call(layer, *inputs(X)))])
+
+
+@pytest.mark.parametrize("accepted", range(15, 19))
+@pytest.mark.parametrize("paged", [False, True])
+def test_five_rejected_draft_tokens_leave_no_trace(case, accepted, paged):
+    layer, inputs, group = case
+    cache = layer.init_cache(9, 8 // group) if paged else layer.init_cache(2, T // group)
+    placing = {"page_table": PAGES} if paged else {}
+    whole = extend(layer, inputs, cache, X, 0, **placing)
+    positions = np.arange(T)[None]
+    draft = np.where(positions[..., None] < accepted, X, normal(*X.shape, seed=1))
+    for x, is_fed in ((draft, positions < accepted + 5), (X, positions >= accepted)):
+        fed = np.where(is_fed, positions, -1)
+        cache = call(layer, *inputs(x), fed, cache=cache, **placing).cache
+    assert_close(*(keys_in(each) for each in (cache, whole.cache)))
+
+
+def keys_in(cache):
+    return cache.get("indexer", cache)["keys"].dequantize()
+
+
+def test_given_indices_reach_no_key_that_is_hidden():
+    layer = build(SparseAttention, ATTENTION, None)
+    positions = np.r_[np.arange(20), np.arange(10), -1, -1][None]
+    every_key = np.broadcast_to(np.arange(T), (2, T, T))
+    result = call(layer, X, positions, indices=every_key)
+    assert_close(result.out, call(layer, X, positions, dense=True).out)
+    assert not result.out[:, -2:].any()
+
+
 def test_packed_sequences_share_a_plain_row():
     layer = build(SparseAttention, ATTENTION, INDEXER)
     positions, starts = np.tile(np.arange(T), 2)[None], np.repeat([40, 3], T)[None]

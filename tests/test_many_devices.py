@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -14,9 +15,19 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
 import jax_dsa
-from jax_dsa.nnx import SparseAttention
+from jax_dsa.nnx import Indexer, SparseAttention
 from tests import inputs, oracle, programs
-from tests.layers import ATTENTION, HIDDEN, INDEXER, assert_close, build, call, normal
+from tests.layers import (
+    ATTENTION,
+    COMPRESSED,
+    HIDDEN,
+    INDEXER,
+    RANK,
+    assert_close,
+    build,
+    call,
+    normal,
+)
 
 X = normal(4, 32, HIDDEN)
 LAYER = build(SparseAttention, ATTENTION, INDEXER)
@@ -60,6 +71,33 @@ def test_a_sharded_layer_gives_the_same_with_no_needless_collective(kind, rows, 
         result, gradients = call(layer, x), jax.jit(training_step)(layer, x)
     assert_array_equal(result.indices, expected[0].indices)
     assert_close((result.out, gradients), (expected[0].out, expected[1]))
+
+
+@axis_types
+def test_a_cache_that_is_sharded_by_batch_needs_no_collective(kind):
+    def step(layer, x, cache):
+        return layer(x, np.arange(32)[None], cache=cache).out
+
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("data",), (kind,))):
+        x, cache = jax.device_put((X, LAYER.init_cache(4, 32)), P("data"))
+        assert programs.collectives(step, copy_on(mesh), x, cache) == set()
+
+
+@axis_types
+@pytest.mark.parametrize("cached", ["none", "rows", "pages"])
+def test_a_compressed_fp4_indexer_on_a_sharded_batch(kind, cached):
+    layer, placing = build(Indexer, replace(COMPRESSED, head_dim=64)), {}
+    expected = call(layer, X, X[..., :RANK])
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        layer, x = jax.device_put(layer, P()), jax.device_put(X, P("data"))
+        if cached == "rows":
+            placing = {"cache": jax.device_put(layer.init_cache(4, 8), P("data"))}
+        elif cached == "pages":
+            table = jax.device_put(np.arange(8).reshape(4, 2), P("data"))
+            placing = {"cache": layer.init_cache(8, 4), "page_table": table}
+        result = call(layer, x, x[..., :RANK], np.arange(32)[None], **placing)
+    assert_array_equal(result.indices, expected.indices)
+    assert_close(result.q, expected.q)
 
 
 def select_over(mesh, scores, ends, k, order="index"):

@@ -26,7 +26,8 @@ class AttentionResult(NamedTuple):
 
     Attributes:
         out: `[B, T, hidden_size]`, with 0 for padding.
-        indices: int32 `[B, T, k]`: the chosen keys, which later layers may share.
+        indices: int32 `[B, T, k]`: the chosen keys, which later layers may share. They count along
+            `T`, or with a cache, along its row or the page table's.
         cache: The updated cache, if one was given.
         indexer_loss: float32 `[B, T]`, with 0 for padding, if it was asked for.
     """
@@ -133,7 +134,8 @@ class SparseAttention(nnx.Module):
             starts: Integers `[B, T]`, to keep several sequences in one row of the cache or of the
                 page table: the column where each token's sequence begins.
             context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns.
-            indices: Another layer's selection, for a layer with no indexer.
+            indices: Another layer's selection, for a layer with no indexer. Keys that a token does
+                not see are left out.
             dense: Whether to attend to every visible key, as the indexer's warm-up does.
             with_loss: Whether to work out the indexer's loss, over the keys that were attended to.
         """
@@ -207,7 +209,8 @@ class SparseAttention(nnx.Module):
         if indices is None:
             pages = 1 if layout.page_table is None else layout.page_table.shape[1]
             return over_windows(attend, q, layout.starts, layout.ends, pages * latents.shape[1])
-        return attend(q, indices if layout.first_column is None else indices - layout.first_column)
+        columns = indices if layout.first_column is None else indices - layout.first_column
+        return attend(q, layout.visible(columns) if self.indexer is None else columns)
 
     def _loss(self, chosen: Selection, q: jax.Array, latents: jax.Array, dense: bool) -> jax.Array:
         assert chosen.keys is not None

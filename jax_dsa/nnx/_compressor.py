@@ -13,14 +13,16 @@ from jax_dsa.nnx._parameters import Parameters, project, with_whole_rows
 class Compressor(nnx.Module):
     def __init__(self, config: IndexerConfig, make: Parameters) -> None:
         self.group, self.width = config.compression, config.head_dim
+        # A key pools two groups. The third lets a sequence step back over rejected draft tokens.
+        self.ring = 3 * self.group
         self.wkv = make.linear(config.hidden_size, 2 * self.width, ("hidden", None), wide=True)
         self.wgate = make.linear(config.hidden_size, 2 * self.width, ("hidden", None), wide=True)
         self.ape = nnx.Param(jnp.zeros((self.group, 2 * self.width), make.param_dtype))
         self.norm = make.norm(nnx.RMSNorm, self.width, config.norm_epsilon)
 
     def init_recent(self, rows: Dim) -> jax.Array:
-        """For each row or page of a cache, a ring of the last two groups' values and gates."""
-        return jnp.zeros((rows, 2 * self.group, 4 * self.width), jnp.float32)
+        """For each row or page of a cache, a ring of its last tokens' values and gates."""
+        return jnp.zeros((rows, self.ring, 4 * self.width), jnp.float32)
 
     def __call__(
         self, x: jax.Array, layout: Layout, recent: jax.Array | None, page_size: Dim
@@ -38,11 +40,15 @@ class Compressor(nnx.Module):
         if recent is not None:
             positions = layout.positions[..., None] - ago
             pages = (layout.starts[..., None] + positions // self.group) // page_size
-            columns = pages * span + positions % span
+            columns = pages * self.ring + positions % self.ring
             pooled = jnp.where(exists[..., None], pooled, layout.read(recent, columns))
             exists |= positions >= 0
-            is_recent = (layout.positions >= 0) & (delayed(layout.earlier, -span) < span)
-            recent = layout.write(recent, tokens, jnp.where(is_recent, columns[..., 0], -1))
+            # Every page keeps its own last tokens, since another sequence may go on from it.
+            own = columns[..., 0]
+            is_replaced = delayed(layout.earlier, -self.ring) >= self.ring
+            is_replaced &= delayed(own, -self.ring) == own
+            is_recent = (layout.positions >= 0) & ~is_replaced
+            recent = layout.write(recent, tokens, jnp.where(is_recent, own, -1))
 
         # A token has one half of its channels for the next group's key, and one for its own.
         halves = jnp.split(pooled, 4, axis=-1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jax_dsa import _checks, _fp4
-from jax_dsa._moe_gate import ACTIVATIONS, Activation
+from jax_dsa._moe_gate import ACTIVATIONS, Activation, checked_groups
 from jax_dsa.nnx import _fields
 from jax_dsa.nnx._rope import Rope
 
@@ -112,6 +112,7 @@ class RouterConfig:
         _checks.flag("renormalize", self.renormalize)
         if self.k > self.experts:
             raise ValueError(f"k must be at most the {self.experts} experts, got {self.k}")
+        checked_groups(self.num_groups, self.top_groups, self.experts, self.k)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,19 @@ from typing import Any
 
 from jax_dsa.nnx._safetensors import read_json
 
+_SIZES = """
+    compressed_sparse_attention head_dim hidden_size index_head_dim index_n_heads index_topk
+    kv_lora_rank n_group n_routed_experts num_attention_heads num_experts_per_tok num_hidden_layers
+    original_max_position_embeddings q_lora_rank qk_nope_head_dim qk_rope_head_dim topk_group
+    v_head_dim vocab_size
+"""
 _COUNTS = """
-    first_k_dense_replace head_dim hidden_size index_head_dim index_n_heads index_skip_topk_offset
-    index_topk index_topk_freq kv_lora_rank n_group n_routed_experts num_attention_heads
-    num_experts_per_tok num_hash_layers num_hidden_layers original_max_position_embeddings
-    q_lora_rank qk_nope_head_dim qk_rope_head_dim topk_group v_head_dim vocab_size
-    compress_ratios compressed_sparse_attention
+    compress_ratios first_k_dense_replace index_skip_topk_offset index_topk_freq num_hash_layers
 """
-_NUMBERS = """
-    attention_factor beta_fast beta_slow compress_rope_theta factor mscale mscale_all_dim
-    partial_rotary_factor rms_norm_eps rope_theta routed_scaling_factor
+_FACTORS = """
+    compress_rope_theta factor partial_rotary_factor rms_norm_eps rope_theta routed_scaling_factor
 """
+_STRENGTHS = "attention_factor beta_fast beta_slow mscale mscale_all_dim"
 _FLAGS = "attention_bias indexer_rope_interleave norm_topk_prob rope_interleave truncate"
 _LISTS = "compress_ratios indexer_types layer_types mlp_layer_types"
 _OBJECTS = "compress compress_rates rope_parameters rope_scaling"
@@ -47,11 +49,13 @@ def _checked(name: str, value: Any) -> Any:
 
 def _checked_scalar(name: str, value: Any) -> Any:
     is_number = type(value) is int or (type(value) is float and math.isfinite(value))
-    if name in _COUNTS.split():
-        _require(is_number and value >= 0 and value % 1 == 0, name, "a whole number", value)
+    if name in (_SIZES + _FACTORS).split():
+        _require(is_number and value > 0, name, "a positive number", value)
+    if name in (_COUNTS + _STRENGTHS).split():
+        _require(is_number and value >= 0, name, "zero or a positive number", value)
+    if name in (_SIZES + _COUNTS).split():
+        _require(value % 1 == 0, name, "a whole number", value)
         return int(value)
-    if name in _NUMBERS.split():
-        _require(is_number, name, "a finite number", value)
     if name in _FLAGS.split():
         _require(isinstance(value, bool), name, "true or false", value)
     return value

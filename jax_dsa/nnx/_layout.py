@@ -55,8 +55,17 @@ class Layout:
     def read(self, stored: jax.Array, columns: jax.Array) -> jax.Array:
         """The vectors at `columns[B, T, k]`. Those at no place are unspecified."""
         table, rows = self.for_attention(stored, columns)
-        table = table[None] if self.page_table is not None else table
-        return jnp.take_along_axis(table[:, None], rows[..., None], axis=2, mode="clip")
+        if self.page_table is None:
+            return jnp.take_along_axis(table[:, None], rows[..., None], axis=2, mode="clip")
+        sharding = jax.typeof(rows).sharding
+        return table.at[rows].get(
+            mode="clip", out_sharding=sharding if sharding.mesh.explicit_axes else None
+        )
+
+    def visible(self, columns: jax.Array) -> jax.Array:
+        """`columns[B, T, k]`, with -1 for those that their token does not see."""
+        is_seen = (columns >= self.starts[..., None]) & (columns < self.ends[..., None])
+        return jnp.where(is_seen, columns, -1)
 
     def for_indexer(self, stored: Any) -> Any:
         return stored if self.page_table is None else PagedKeys(stored, self.page_table)
@@ -173,6 +182,11 @@ def check_cache(cache: Any, init_cache: Any) -> None:
     if not is_arrays or form(cache) != expected:
         got = form(cache) if is_arrays else type(cache).__name__
         raise TypeError(f"cache must be {expected}, as init_cache makes it, got {got}")
+    sizes = jax.tree.map(lambda x: x.shape[:2], cache)
+    rows, length = _first_leaf(cache).shape[:2]
+    expected = jax.tree.map(lambda x: x.shape[:2], jax.eval_shape(lambda: init_cache(rows, length)))
+    if sizes != expected:
+        raise ValueError(f"cache must have the rows and lengths {expected}, got {sizes}")
 
 
 def _per_token(name: str, values: Any, x: jax.Array) -> jax.Array:

@@ -16,6 +16,11 @@ from jax_dsa.nnx._rope import Rope, Yarn
 type Json = Mapping[str, Any]
 
 _MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")
+_V4_LAYERS = {  # By compression.
+    0: "sliding_attention",
+    4: "compressed_sparse_attention",
+    128: "heavily_compressed_attention",
+}
 _ACTIVATIONS: dict[str, Activation] = {
     "softmax": "softmax",
     "sigmoid": "sigmoid",
@@ -72,7 +77,7 @@ def _v32_layer(model: Json, layer: int) -> LayerConfig:
     if not model.get("indexer_rope_interleave", model["model_type"] == "glm_moe_dsa"):
         rope = replace(rope, layout="half_split")
     if "mlp_layer_types" in model:
-        has_experts = _of_layer(model, "mlp_layer_types", layer) != "dense"
+        has_experts = _of_layer(model, "mlp_layer_types", layer, "dense", "sparse") == "sparse"
     else:
         has_experts = layer >= model["first_k_dense_replace"]
     return LayerConfig(
@@ -85,7 +90,7 @@ def _v32_layer(model: Json, layer: int) -> LayerConfig:
 def _shares_selection(model: Json, layer: int) -> bool:
     for name in ("indexer_types", "index_topk_pattern"):
         if name in model:
-            return _of_layer(model, name, layer) in ("shared", "S")
+            return _of_layer(model, name, layer, "full", "F", "shared", "S") in ("shared", "S")
     counted = max(layer + 1 - model.get("index_skip_topk_offset", 2), 0)
     return counted % max(model.get("index_topk_freq", 1), 1) != 0
 
@@ -99,11 +104,11 @@ def _v32_router(model: Json) -> RouterConfig:
 
 def _v4_layer(model: Json, layer: int) -> LayerConfig:
     if "layer_types" in model:
-        has_indexer = _of_layer(model, "layer_types", layer) == "compressed_sparse_attention"
+        has_indexer = _of_layer(model, "layer_types", layer, *_V4_LAYERS.values()) == _V4_LAYERS[4]
     else:
-        has_indexer = _of_layer(model, "compress_ratios", layer) == 4
+        has_indexer = _of_layer(model, "compress_ratios", layer, *_V4_LAYERS) == 4
     if "mlp_layer_types" in model:
-        is_hash = _of_layer(model, "mlp_layer_types", layer) == "hash_moe"
+        is_hash = _of_layer(model, "mlp_layer_types", layer, "hash_moe", "moe") == "hash_moe"
     else:
         is_hash = layer < model["num_hash_layers"]
     vocabulary = model["vocab_size"] if is_hash else None
@@ -129,7 +134,7 @@ def _v4_indexer(model: Json) -> IndexerConfig:
         model,
         rope=rope,
         quantization="fp4",
-        compression=model.get("compress_rates", {}).get("compressed_sparse_attention", 4),
+        compression=model.get("compress_rates", {}).get(_V4_LAYERS[4], 4),
         norm_epsilon=model["rms_norm_eps"],
     )
 
@@ -179,7 +184,7 @@ def _sharpening(factor: float, strength: Any) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def _of_layer(model: Json, name: str, layer: int) -> Any:
+def _of_layer(model: Json, name: str, layer: int, *kinds: Any) -> Any:
     if layer >= len(model[name]):
         raise ValueError(f"{name} must have an entry for layer {layer}, got {model[name]}")
-    return model[name][layer]
+    return _checks.one_of(f"{name}[{layer}]", model[name][layer], kinds)

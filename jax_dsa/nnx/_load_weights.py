@@ -38,11 +38,12 @@ def load_weights(layer: nnx.Module, checkpoint: str | os.PathLike[str], prefix: 
     source = Checkpoint(Path(checkpoint))
     loaded = []
     for path, variable in nnx.iter_graph(layer):
+        if isinstance(variable, nnx.Linear) and not variable.use_bias:
+            _refuse(source, _name(prefix, *path), ("bias",), "this layer has no bias")
         if isinstance(variable, nnx.Variable):
             *owners, leaf = path
             like = variable.get_value()
-            owner = ".".join(filter(None, [prefix, *map(str, owners)]))
-            tensor = _read(source, owner, str(leaf), like)
+            tensor = _read(source, _name(prefix, *owners), str(leaf), like)
             loaded.append((variable, _placed(tensor, like)))
     for variable, value in loaded:
         variable.set_value(value)
@@ -63,11 +64,24 @@ def _read(source: Checkpoint, owner: str, leaf: str, like: Any) -> np.ndarray:
         return tensor.clip(-1, np.iinfo(np.int32).max, dtype=np.int64).astype(like.dtype)
     if tensor.dtype.itemsize == 1:
         tensor = _dequantized(source, owner, name, tensor)
+    elif leaf == "kernel":
+        _refuse(source, owner, _BLOCK_SCALES, f"{name} is {tensor.dtype}, and not FP8")
     return (tensor.T if leaf == "kernel" else tensor).astype(like.dtype)
 
 
+def _name(*parts: object) -> str:
+    return ".".join(filter(None, map(str, parts)))
+
+
+def _refuse(source: Checkpoint, owner: str, leaves: tuple[str, ...], reason: str) -> None:
+    """Leaving such a tensor out would change the results, with no sign of it."""
+    for leaf in leaves:
+        if (name := _name(owner, leaf)) in source.files:
+            raise ValueError(f"{name} in {source.path} cannot be used: {reason}")
+
+
 def _find(source: Checkpoint, owner: str, leaves: tuple[str, ...]) -> str:
-    names = [f"{owner}.{leaf}" if owner else leaf for leaf in leaves]
+    names = [_name(owner, leaf) for leaf in leaves]
     for name in names:
         if name in source.files:
             return name

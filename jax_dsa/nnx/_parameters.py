@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jax_dsa import _checks
+from jax_dsa.nnx import _fields
 
 type Sharding = Mapping[str, str | tuple[str, ...] | None]
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -29,10 +30,15 @@ class Parameters:
     rngs: nnx.Rngs
 
     def __post_init__(self) -> None:
-        for name, dtype in (("dtype", self.dtype), ("param_dtype", self.param_dtype)):
-            if dtype is not None and jnp.dtype(dtype) not in _checks.FLOATS:
+        _fields.instance("rngs", self.rngs, nnx.Rngs)
+        for name, dtype in (("param_dtype", self.param_dtype), ("dtype", self.cache_dtype)):
+            if dtype is None or jnp.dtype(dtype) not in _checks.FLOATS:
                 raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
-        if not isinstance(self.sharding, Mapping | None) or set(self.sharding or ()) - set(_AXES):
+        sharding = {} if self.sharding is None else self.sharding
+        if not isinstance(sharding, Mapping) or not all(
+            axis in _AXES and isinstance(mesh_axes, str | tuple | None)
+            for axis, mesh_axes in sharding.items()
+        ):
             raise ValueError(f"sharding must map some of {_AXES} to mesh axes, got {self.sharding}")
 
     @property

@@ -27,7 +27,7 @@ class Checkpoint:
     """A `.safetensors` file, or a folder with one or with an index of shards."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = path.parent if path.name == _INDEX else path
         self.folder = path if path.is_dir() else path.parent
         self._headers: dict[Path, tuple[dict[str, Any], int]] = {}
         if (path / _INDEX).is_file():
