@@ -2,14 +2,11 @@
 
 import functools
 import importlib
-import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jax_dsa import _checks
@@ -216,16 +213,7 @@ def checked_indices(indices: Any, queries: Dim) -> jax.Array:
 def checked_scale(scale: Any, channels: Dim) -> float:
     if scale is None:
         return max(channels, 1) ** -0.5
-    is_scalar = isinstance(scale, np.ndarray | jax.Array) and scale.ndim == 0
-    if isinstance(scale, bool | jax.core.Tracer) or not (
-        is_scalar or isinstance(scale, numbers.Real)
-    ):
-        raise TypeError(
-            f"scale must be a static number (multiply q by a traced one), got {scale!r}"
-        )
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
-    return float(scale)
+    return _checks.number("scale", scale)
 
 
 def in_groups(x: jax.Array, groups: Dim) -> jax.Array:

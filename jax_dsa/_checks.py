@@ -1,7 +1,9 @@
 """Checks of arguments. Each error names the argument, what it got and what it takes."""
 
+import math
+import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -31,7 +33,7 @@ def integers(name: str, x: Any, axes: str = "", dtype: Any = jnp.int32) -> jax.A
         x = np.asarray(min(max(x, limits.min), limits.max))
     elif isinstance(x, list | tuple):
         on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
-        x = np.asarray(x) if on_host else jnp.asarray(x)
+        x = _as_array(name, x, np.asarray if on_host else jnp.asarray)
     if not isinstance(x, np.ndarray | np.generic):
         x = _as_array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
@@ -53,6 +55,17 @@ def count(name: str, value: Any, least: int = 0) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}")
     return number
+
+
+def number(name: str, value: Any) -> float:
+    """Returns a static, finite number."""
+    is_scalar = isinstance(value, np.ndarray | jax.Array) and value.ndim == 0
+    is_real = is_scalar or isinstance(value, numbers.Real)
+    if isinstance(value, bool | jax.core.Tracer) or not is_real:
+        raise TypeError(f"{name} must be a static number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
 
 
 def one_of[T](name: str, value: T, choices: Sequence[T]) -> T:
@@ -85,9 +98,9 @@ def batch_shape(**batch_axes: Shape) -> Shape:
         raise ValueError(f"the batch axes must broadcast together, got {got}") from None
 
 
-def _as_array(name: str, x: Any) -> jax.Array:
+def _as_array(name: str, x: Any, convert: Callable[[Any], Any] = jnp.asarray) -> jax.Array:
     try:
-        return jnp.asarray(x)
+        return convert(x)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be an array, got {type(x).__name__}") from None
 

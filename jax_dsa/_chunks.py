@@ -11,6 +11,8 @@ from jax import lax
 
 from jax_dsa._dims import Dim, ceil_div, is_symbolic_dim, max_dim, min_dim
 
+_INT32_MAX = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Span:
@@ -78,9 +80,16 @@ def add[T](tree: T, parts: T, *spans: Span) -> T:
 
 def chunk_sizes(entries: Dim, rows: Dim, row_bytes: Dim, budget: int) -> tuple[Dim, Dim]:
     """How many batch entries, and rows of each, fit in `budget`. It is never less than one row."""
-    fitting = budget // max_dim(row_bytes, 1)
+    fitting = rows_within(budget, row_bytes)
     chunk_rows = even_size(rows, fitting)
     return even_size(entries, fitting // max_dim(chunk_rows, 1)), chunk_rows
+
+
+def rows_within(budget: int, row_bytes: Dim) -> Dim:
+    """How many rows fit. Symbolic sizes are worked out in 32 bits."""
+    if is_symbolic_dim(row_bytes):
+        return min(budget, _INT32_MAX) // max_dim(row_bytes, 1)
+    return min(budget // max(row_bytes, 1), _INT32_MAX)
 
 
 def even_size(total: Dim, most: Dim) -> Dim:

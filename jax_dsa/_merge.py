@@ -41,7 +41,8 @@ def merge_top_k(
         raise ValueError(
             f"indices must have the shape {scores.shape} of scores, got {indices.shape}"
         )
-    k = scores.shape[-1]
+    if (k := scores.shape[-1]) == 0:
+        return jnp.zeros(scores.shape, scores.dtype), jnp.zeros(indices.shape, indices.dtype)
     all_indices, all_scores = lax.all_gather(
         (indices, scores), axis_name, axis=scores.ndim - 1, tiled=True, to="invarying"
     )
@@ -60,6 +61,7 @@ def merge_attention(
     axis_name: Hashable,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
+    implementation: str | None = None,
 ) -> Any:
     """Inside `shard_map`, joins every device's attention over its own keys into one softmax.
 
@@ -69,6 +71,7 @@ def merge_attention(
         axis_name: The mesh axis, or tuple of axes, over which the keys are split.
         sinks: Floats `[H]`. They are counted once.
         return_lse: Whether to return the log-sum-exp over all the keys too.
+        implementation: `"xla"` or None.
 
     Returns:
         What attention over all the keys returns, the same on every device. It is differentiable.
@@ -77,15 +80,16 @@ def merge_attention(
     lse = _checks.array("lse", lse, [jnp.float32])
     if lse.shape != out.shape[:-1]:
         raise ValueError(f"lse must have shape {out.shape[:-1]} to match out, got {lse.shape}")
+    _checks.plain_jax(implementation)
     top = lax.pmax(lax.stop_gradient(lse), axis_name)
     is_empty = top == -jnp.inf
     top = jnp.where(is_empty, 0, top)
     share = jnp.exp(lse - top)
-    weighted, total = lax.psum((share[..., None] * out, share), axis_name)
+    weighted, total = lax.psum((share[..., None] * out.astype(jnp.float32), share), axis_name)
     total = jnp.where(is_empty, 1, total)
     merged, lse = weighted / total[..., None], top + jnp.log(total)
     if sinks is not None:
-        sinks = _checks.array("sinks", sinks, _checks.FLOATS)
+        sinks = _checks.array("sinks", sinks, _checks.FLOATS).astype(jnp.float32)
         if sinks.shape != lse.shape[-1:]:
             raise ValueError(f"sinks must have shape {lse.shape[-1:]}, got {sinks.shape}")
         merged *= jax.nn.sigmoid(lse - lax.expand_dims(sinks, range(lse.ndim - 1)))[..., None]

@@ -1,16 +1,16 @@
 """Expert gating: top-k routing, and DeepSeek-V4's routing by token id."""
 
-import math
-import numbers
 from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import zero_from_primal
 from jax.typing import ArrayLike
 
 from jax_dsa import _checks
 from jax_dsa._row_op import RowOp, Signature, triton, xla
+from jax_dsa._row_op.sharding import with_rows_of
 from jax_dsa._xla import moe_gate as reference
 
 type Activation = Literal["softmax", "sigmoid", "sqrt_softplus"]
@@ -91,7 +91,7 @@ def moe_gate(
     options = {
         "k": k,
         "activation": activation,
-        "scale": _scale(scale),
+        "scale": _checks.number("scale", scale),
         "renormalize": _checks.flag("renormalize", renormalize),
         "num_groups": num_groups,
         "top_groups": top_groups,
@@ -102,14 +102,6 @@ def moe_gate(
         logits, token_ids = jax.tree.map(lambda x: x[None], (logits, token_ids))
     results = _route(options, logits, token_ids, expert_table, bias)
     return tuple(results[name] if rows else results[name][0] for name in wanted)
-
-
-def _scale(scale: Any) -> float:
-    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale must be a static number, got {scale!r}")
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
-    return float(scale)
 
 
 def _bias(bias: ArrayLike, experts: int) -> jax.Array:
@@ -167,11 +159,11 @@ def _route(options: dict[str, Any], *operands: Any) -> dict[str, jax.Array]:
 def _route_jvp(options: dict[str, Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     results = _route(options, *primals)
     experts, activation = results["experts"], options["activation"]
-    x, d_x = primals[0].astype(jnp.float32), tangents[0].astype(jnp.float32)
+    x, d_x = (with_rows_of(experts, each[0]).astype(jnp.float32) for each in (primals, tangents))
     d_weights = reference.weights_tangent(x, d_x, experts, activation, options["renormalize"])
     pushed = {
         "weights": (d_weights * options["scale"]).astype(primals[0].dtype),
-        "experts": jnp.zeros_like(experts, jax.dtypes.float0),
+        "experts": zero_from_primal(experts),
     }
     if "scores" in results:
         pushed["scores"] = reference.scores_tangent(x, d_x, activation)

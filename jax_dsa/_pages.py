@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_dsa import _checks, _fp4, _quantize
 from jax_dsa._dims import Dim, Shape
 from jax_dsa._quantize import Quantized, is_fp4
-from jax_dsa._row_op.sharding import vary_alike
+from jax_dsa._row_op.sharding import take_along_rows, vary_alike
 
 _INT32_MAX = 2**31 - 1
 
@@ -54,6 +54,8 @@ def write_keys[Pool: (Quantized, jax.Array)](
 ) -> Pool:
     """Returns `pool` with `keys` written to `slots`, in place if `jax.jit` donates the pool.
 
+    Plain floats are differentiable.
+
     Args:
         pool: `[pages, page_size, D]`.
         keys: `[..., D]`, in the pool's format.
@@ -82,7 +84,7 @@ def _written(pool: Any, keys: Any, slots: jax.Array) -> Any:
         # On CPU, a scatter of 8-bit floats makes a wider copy of the whole pool.
         return lax.platform_dependent(old, new, page, offset, cpu=_write_in_turn, default=_scatter)
 
-    return jax.tree.map(write, pool, lax.stop_gradient(keys))
+    return jax.tree.map(write, pool, keys)
 
 
 def physical_slots(
@@ -118,7 +120,7 @@ def physical_slots(
     return jnp.broadcast_to(slots, (*rows, indices.shape[-1]))
 
 
-def pool_to_bytes(pool: Quantized) -> jax.Array:
+def pool_to_bytes(pool: Quantized, *, implementation: str | None = None) -> jax.Array:
     """Copies a pool into DeepGEMM's layout, uint8 `[pages, page_size, 1, bytes]`.
 
     Despite that shape, each page holds all its values first, and then all its scales.
@@ -126,22 +128,27 @@ def pool_to_bytes(pool: Quantized) -> jax.Array:
     if not isinstance(pool, Quantized):
         raise TypeError(f"pool must be Quantized, got {type(pool).__name__}")
     pool = _checked_pool("pool", pool)
+    _checks.plain_jax(implementation)
     pages, page_size, _ = pool.shape
-    parts = [x.view(jnp.uint8) for x in (pool.values, pool.scales)]
+    parts = [_as_bytes(x) for x in (pool.values, pool.scales)]
     joined = jnp.concatenate([x.reshape(pages, math.prod(x.shape[1:])) for x in parts], axis=1)
     return joined.reshape(pages, page_size, 1, sum(x.shape[2] for x in parts))
 
 
-def pool_from_bytes(cache: ArrayLike, *, channels: int = 128) -> Quantized:
+def pool_from_bytes(
+    cache: ArrayLike, *, channels: int = 128, implementation: str | None = None
+) -> Quantized:
     """Copies a cache in DeepGEMM's layout into a pool. It is the inverse of `pool_to_bytes`.
 
     Args:
         cache: uint8 `[pages, page_size, 1, bytes]`. The bytes of a key tell its format: 132 for FP8
             and 68 for FP4, at 128 channels.
         channels: The head size `D`.
+        implementation: `"xla"` or None.
     """
     cache = _checks.array("cache", cache, [jnp.uint8])
     channels = _checks.count("channels", channels, least=1)
+    _checks.plain_jax(implementation)
     formats = {channels + 4: (channels, jnp.float8_e4m3fn, jnp.float32)}
     if channels % _fp4.BLOCK == 0:
         fp4_bytes = channels // 2 + channels // _fp4.BLOCK
@@ -156,13 +163,29 @@ def pool_from_bytes(cache: ArrayLike, *, channels: int = 128) -> Quantized:
     cache, border = cache.reshape(pages, page_size * key_bytes), page_size * value_bytes
     return Quantized(
         cache[:, :border].reshape(pages, page_size, value_bytes).view(value_dtype),
-        cache[:, border:].reshape(pages, page_size, key_bytes - value_bytes).view(scale_dtype),
+        _from_bytes(
+            cache[:, border:].reshape(pages, page_size, key_bytes - value_bytes), scale_dtype
+        ),
     )
+
+
+def _as_bytes(x: jax.Array) -> jax.Array:
+    """Little-endian. It shifts, as a bitcast between widths cannot be exported symbolically."""
+    bits = _quantize.as_bits(x)
+    parts = [bits >> 8 * place for place in range(x.dtype.itemsize)]
+    return jnp.concatenate(parts, axis=-1).astype(jnp.uint8)
+
+
+def _from_bytes(data: jax.Array, dtype: Any) -> jax.Array:
+    if dtype == jnp.float32:
+        parts = [data[..., place, None].astype(jnp.uint32) << 8 * place for place in range(4)]
+        data = parts[0] | parts[1] | parts[2] | parts[3]
+    return data.view(dtype)
 
 
 def checked(name: str, keys: PagedKeys) -> PagedKeys:
     table = _checks.integers(f"{name}.page_table", keys.page_table, "max_pages")
-    return PagedKeys(_checked_pool(f"{name}.pool", keys.pool), table)
+    return PagedKeys(lax.stop_gradient(_checked_pool(f"{name}.pool", keys.pool)), table)
 
 
 def stored(keys: Any) -> Any:
@@ -176,7 +199,7 @@ def pages_of(positions: jax.Array, table: jax.Array, page_size: Dim) -> jax.Arra
         return jnp.full_like(positions, -1)
     entry = positions // page_size
     is_entry = (entry >= 0) & (entry < table.shape[-1])
-    page = jnp.take_along_axis(table, jnp.where(is_entry, entry, 0), -1, mode="promise_in_bounds")
+    page = take_along_rows(table, jnp.where(is_entry, entry, 0))
     return jnp.where(is_entry, page, -1)
 
 
@@ -209,7 +232,7 @@ def _checked_pool(name: str, pool: Any) -> Any:
     pool = _quantize.checked(name, pool, "D")
     if len(pool.shape) != 3:
         raise ValueError(f"{name} must have shape [pages, page_size, D], got {pool.shape}")
-    return lax.stop_gradient(pool)
+    return pool
 
 
 def _format(x: Quantized | jax.Array) -> str:

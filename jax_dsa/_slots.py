@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_dsa._chunks import Span, even_size, for_each_span, put, take
-from jax_dsa._dims import Dim, ceil_div, is_symbolic_dim, max_dim
+from jax_dsa._chunks import Span, even_size, for_each_span, put, rows_within, take
+from jax_dsa._dims import Dim, ceil_div, is_symbolic_dim
 from jax_dsa._errors import Unsupported
 
 type Arrays = dict[str, jax.Array]
@@ -57,7 +57,7 @@ def for_each_chunk(
     if not is_symbolic_dim(entries * keys) and entries * keys >= 2**31:
         raise Unsupported(f"it takes fewer than 2**31 keys in a batch, got {entries} x {keys}")
     count = entries * queries
-    size = even_size(count, memory_budget // max_dim(row_bytes, 1))
+    size = even_size(count, rows_within(memory_budget, row_bytes))
     indices, rows = jax.tree.map(merge_batch, (indices, dict(rows)))
 
     def run(totals: Arrays, span: Span) -> tuple[Arrays, Arrays]:

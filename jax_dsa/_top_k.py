@@ -6,10 +6,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import zero_from_primal
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa import _checks, _windows
 from jax_dsa._row_op import RowOp, Signature, native, triton, xla
+from jax_dsa._row_op.sharding import with_rows_of
 from jax_dsa._xla import top_k as reference
 from jax_dsa._xla.windows import inside
 
@@ -124,6 +126,6 @@ def _select(options: dict[str, Any], *operands: Any) -> tuple[jax.Array, jax.Arr
 def _select_jvp(options: dict[str, Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     *operands, offsets = primals
     values, chosen = _select(options, *operands, None)
-    d_values = reference.take_chosen(tangents[0], chosen, 0)
-    d_indices = jnp.zeros_like(chosen, jax.dtypes.float0)
-    return (values, reference.add_offsets(chosen, offsets)), (d_values, d_indices)
+    d_values = reference.take_chosen(with_rows_of(chosen, tangents[0]), chosen, 0)
+    indices = reference.add_offsets(chosen, offsets)
+    return (values, indices), (d_values, zero_from_primal(indices))

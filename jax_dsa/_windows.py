@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import checkify
 from jax.typing import ArrayLike, DTypeLike
 
@@ -12,18 +13,22 @@ from jax_dsa import _checks
 from jax_dsa._dims import Shape
 
 
-def causal_ends(positions: ArrayLike, compression: int = 1) -> jax.Array:
+def causal_ends(
+    positions: ArrayLike, compression: int = 1, *, implementation: str | None = None
+) -> jax.Array:
     """The `ends` that let each query see the keys up to its own position.
 
     Args:
         positions: Integers of any shape: the position of each query, from 0. A negative position,
             as padding has, gives an empty window.
         compression: The number of tokens that one key stands for. An unfinished group has no key.
+        implementation: `"xla"` or None.
 
     Returns:
         int32 `(positions + 1) // compression`.
     """
     compression = _checks.count("compression", compression, least=1)
+    _checks.plain_jax(implementation)
     positions = _checks.integers("positions", positions)
     return (jnp.minimum(positions, jnp.iinfo(jnp.int32).max - 1) + 1) // compression
 
@@ -61,6 +66,6 @@ def _check_none(faulty: jax.Array, fault: str) -> None:
     row, remaining = [], faulty
     while remaining.ndim:
         row.append(jnp.argmax(remaining.any(range(1, remaining.ndim))))
-        is_first = jnp.arange(remaining.shape[0]) == row[-1]
-        remaining = (jnp.moveaxis(remaining, 0, -1) & is_first).any(-1)
+        is_first = lax.broadcasted_iota(row[-1].dtype, remaining.shape, 0) == row[-1]
+        remaining = (remaining & is_first).any(0)
     checkify.check(~faulty.any(), f"row [{', '.join(['{}'] * len(row))}] {fault}", *row)

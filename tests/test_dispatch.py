@@ -57,7 +57,6 @@ def test_the_cpu_gets_the_reference():
         (4096, 16, 512, {TRITON_TARGET, TOP_K}),
         (4096, 64, 5000, set()),
     ],
-    ids=str,
 )
 def test_a_gpu_gets_the_fastest_kernels_that_take_the_call(queries, heads, k, expected):
     if not expected & {FUSED, SCORER}:

@@ -119,7 +119,9 @@ def assert_merges_exactly(mesh, k, order):
     oracle.assert_same_selection(select_over(mesh, scores, ends, k, order), expected)
 
 
-@pytest.mark.parametrize(("k", "order"), [(1, "score"), (30, "index"), (120, "score")])
+@pytest.mark.parametrize(
+    ("k", "order"), [(0, "index"), (1, "score"), (30, "index"), (120, "score")]
+)
 def test_merged_selections_are_the_one_device_result(k, order):
     assert_merges_exactly(jax.make_mesh((8,), ("context",)), k, order)
 

@@ -167,3 +167,13 @@ def test_bad_pages_are_named(select):
         select(q, PagedKeys(pool, table.astype(np.float32)), weights, 1, ends=1)
     with pytest.raises(ValueError, match=r"keys\.pool must have shape \[pages, page_size, D\]"):
         select(q, PagedKeys(np.zeros((4, 64), np.float32), table), weights, 1, ends=1)
+
+
+def test_plain_keys_take_gradients_through_a_write():
+    def total(pool, keys):
+        return (
+            jax_dsa.write_keys(pool, keys, np.array([2, -1])) * np.arange(4.0).reshape(2, 2, 1)
+        ).sum()
+
+    d_pool, d_keys = jax.grad(total, (0, 1))(jnp.zeros((2, 2, 1)), jnp.zeros((2, 1)))
+    assert d_pool.ravel().tolist() == [0, 1, 0, 3] and d_keys.ravel().tolist() == [2, 0]

@@ -153,7 +153,9 @@ class RowOp:
             return {name: results[name] for name in call.wanted}
 
         def local(*xs: jax.Array) -> tuple[jax.Array, ...]:
-            results = call_folded(run, self.signature, call.operands(xs))
+            # A user's strict modes are about their own code, and not the implementations'.
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                results = call_folded(run, self.signature, call.operands(xs))
             return tuple(results[name] for name in call.wanted)
 
         mesh, module = _mesh_of(ctx.avals_in), ctx.module_context

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -90,6 +92,25 @@ def over_auto_axes(local: Flat, operands: Sequence[Labels], results: Sequence[La
     partitioned = custom_partitioning(local)
     partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
     return partitioned
+
+
+def with_rows_of(like: jax.Array, x: jax.Array) -> jax.Array:
+    """Under explicit axes, moves `x[..., n]` to where the rows of `like[..., k]` are."""
+    sharding = jax.typeof(like).sharding
+    return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
+def take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """`x[..., indices]` for indices in bounds. Rows broadcast, and either side may be sharded."""
+    take = partial(jnp.take_along_axis, axis=-1, mode="promise_in_bounds")
+    types = jax.typeof(indices), jax.typeof(x)
+    meshes = [each.sharding.mesh for each in types if each.sharding.mesh.explicit_axes]
+    if not meshes:
+        return take(x, indices)
+    labels = tuple(map(str, range(indices.ndim)))
+    placement = Placement.following([labels, (*labels[:-1], None)], types)
+    sharding = NamedSharding(meshes[0], placement.spec(labels))
+    return jax.sharding.auto_axes(take, out_sharding=sharding)(x, indices)
 
 
 def vary_alike[T](tree: T) -> T:
