@@ -25,6 +25,7 @@ def launch(
     inputs: Mapping[str, jax.Array | None],
     sizes: Mapping[str, Dim],
     outputs: Mapping[str, jax.ShapeDtypeStruct | jax.Array | None],
+    backend_options: Mapping[str, Any] | None = None,
     **constants: Any,
 ) -> dict[str, jax.Array]:
     """Runs `kernel`, and returns the outputs that are not None.
@@ -51,6 +52,8 @@ def launch(
             out_type=[outputs[name] for name in present],
             input_output_aliases={operands.index(name): present.index(name) for name in updated},
             compute_capability=compute_capability(),
+            # Triton 3.9 warns unless it is told, since its default is to change.
+            backend_options={"enable_fp_fusion": True, **(backend_options or {})},
             **arguments,
             **{name: None for name in outputs if name not in present},
             **constants,

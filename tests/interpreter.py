@@ -1,5 +1,7 @@
 """Runs the Triton implementations on the CPU, by calling back into Triton's interpreter."""
 
+import importlib
+import pkgutil
 import threading
 import types
 
@@ -26,7 +28,10 @@ def install():
     _convert_floats_exactly(interpreter.InterpreterBuilder)
     libdevice.popc = _count_bits
     interpreter.InterpreterBuilder.create_inline_asm = _permute_bytes
+    tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)  # It has none.
     _mend_loop_bounds()
+    _count_loops_in_tensors()
+    _mend_comparisons(interpreter.InterpreterBuilder)
     _speed_up_sorting(interpreter.ReduceOps)
 
 
@@ -105,6 +110,31 @@ def _mend_loop_bounds():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = mended
+
+
+def _count_loops_in_tensors():
+    """A compiled `range` counts in tensors, and the interpreter's in Python's integers."""
+
+    def counted(*bounds):
+        if not any(isinstance(bound, tl.tensor) for bound in bounds):
+            return range(*bounds)  # The launchers in the same module use it too.
+        return (tl.full([], count, tl.int32) for count in range(*bounds))
+
+    for module in pkgutil.iter_modules(kernels.__path__):
+        importlib.import_module(f"{kernels.__name__}.{module.name}").range = counted
+
+
+def _mend_comparisons(builder):
+    """The interpreter gives a comparison its operands' type, which shows once it is broadcast."""
+    apply = builder.binary_op
+
+    def mended(self, *arguments):
+        result = apply(self, *arguments)
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
+
+    builder.binary_op = mended
 
 
 def _speed_up_sorting(reduction):
