@@ -25,7 +25,6 @@ def launch(
     inputs: Mapping[str, jax.Array | None],
     sizes: Mapping[str, Dim],
     outputs: Mapping[str, jax.ShapeDtypeStruct | jax.Array | None],
-    backend_options: Mapping[str, Any] | None = None,
     **constants: Any,
 ) -> dict[str, jax.Array]:
     """Runs `kernel`, and returns the outputs that are not None.
@@ -42,6 +41,8 @@ def launch(
     updated = {name: outputs[name] for name in present if isinstance(outputs[name], jax.Array)}
     arguments = {**inputs, **{name: _size_argument(x) for name, x in sizes.items()}, **updated}
     operands = [name for name in kernel.arg_names if arguments.get(name) is not None]
+    # Triton 3.9 warns unless it is told, since its default is to change.
+    constants["backend_options"] = {"enable_fp_fusion": True} | constants.get("backend_options", {})
     with warnings.catch_warnings():
         # Its successor, a Ref, cannot be made while a primitive is being lowered.
         warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
@@ -52,8 +53,6 @@ def launch(
             out_type=[outputs[name] for name in present],
             input_output_aliases={operands.index(name): present.index(name) for name in updated},
             compute_capability=compute_capability(),
-            # Triton 3.9 warns unless it is told, since its default is to change.
-            backend_options={"enable_fp_fusion": True, **(backend_options or {})},
             **arguments,
             **{name: None for name in outputs if name not in present},
             **constants,
