@@ -204,8 +204,14 @@ def pages_of(positions: jax.Array, table: jax.Array, page_size: Dim) -> jax.Arra
 
 
 def _scatter(pool: jax.Array, keys: jax.Array, page: jax.Array, offset: jax.Array) -> jax.Array:
-    sharding = jax.typeof(pool).sharding if _is_explicit(pool) else None
-    return pool.at[page, offset].set(keys, mode="drop", out_sharding=sharding)
+    def scatter(pool: jax.Array, keys: jax.Array, *places: jax.Array) -> jax.Array:
+        return pool.at[places].set(keys, mode="drop")
+
+    if not _is_explicit(pool):
+        return scatter(pool, keys, page, offset)
+    # The scatter's own `out_sharding` does not reach its derivative.
+    automatic = jax.sharding.auto_axes(scatter, out_sharding=jax.typeof(pool).sharding)
+    return automatic(pool, keys, page, offset)
 
 
 def _write_in_turn(
