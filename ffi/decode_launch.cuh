@@ -36,11 +36,10 @@ cudaError_t launch_scorer(const Problem& problem, int device, cudaStream_t strea
   const int shares = std::min<int64_t>(std::min(resident, kBlocksPerProcessor) * processors,
                                        (most_tiles - 1) / schedule.least_tiles + 1);
 
-  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {
-      dim3(groups, shares), kBlockThreads, shared_bytes(queries), stream, &overlap, 1};
-  return cudaLaunchKernelEx(&config, kKernel, problem, schedule);
+  // It does not overlap the kernel before: its blocks would crowd where that one leaves room first.
+  kKernel<<<dim3(groups, shares), kBlockThreads, shared_bytes(queries), stream>>>(problem,
+                                                                                  schedule);
+  return cudaGetLastError();
 }
 
 template <int kHeads>

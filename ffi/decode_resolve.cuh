@@ -34,12 +34,12 @@ __device__ inline int count_before(bool is_set, int& total) {
 }
 
 struct Resolver {
+  static constexpr bool kStartsEarly = true;
   Problem problem;
   Choice choice;
 
-  // The scorer has already waited for whatever made the operands.
-  __device__ bool is_needed() const {
-    if (problem.blocks || !problem.page_table) return problem.blocks;
+  __device__ bool is_needed(bool may_have_lowest) const {
+    if (problem.blocks || !problem.page_table || !may_have_lowest) return problem.blocks;
     const int row = blockIdx.x, bits = problem.page_bits;
     const Window window = column_window(problem, row);
     if (window.is_empty()) return false;

@@ -9,9 +9,11 @@
 
 namespace jax_dsa::decode {
 
+constexpr int kBlockThreads = hopper::kWarpgroup + 32;
+
 template <bool kFp4>
 struct alignas(1024) Ring {
-  static constexpr int kStages = kFp4 ? 8 : 4;
+  static constexpr int kStages = kFp4 ? 8 : 2;  // More only queue for memory.
   static constexpr int kKeyBytes = kFp4 ? kChannels / 2 : kChannels;
   using Cursor = hopper::Cursor<kStages>;
 
@@ -27,8 +29,8 @@ struct alignas(1024) Ring {
   __device__ uint32_t filled(Cursor at) { return hopper::shared_address(&notes[at.slot].filled); }
   __device__ uint32_t drained(Cursor at) { return hopper::shared_address(&notes[at.slot].drained); }
 
-  // The whole block calls this.
-  __device__ void init() {
+  // The scoring warps call this, while the filling warp works out its share.
+  __device__ void init(const Problem& problem) {
     if (threadIdx.x < kStages) {
       hopper::init_barrier(filled({int(threadIdx.x)}), 1);
       hopper::init_barrier(drained({int(threadIdx.x)}), hopper::kWarpgroup / 32);
@@ -36,8 +38,10 @@ struct alignas(1024) Ring {
     } else if (threadIdx.x == 32) {
       hopper::init_barrier(hopper::shared_address(&job_posted), 1);
       hopper::init_barrier(hopper::shared_address(&job_taken), hopper::kWarpgroup / 32);
+    } else if (threadIdx.x == 64 && !kFp4) {
+      hopper::prefetch_map(problem.key_map);
     }
-    __syncthreads();
+    meet();
   }
 
   __device__ Job take_job(int parity) {
@@ -52,10 +56,11 @@ struct alignas(1024) Ring {
     const int lane = threadIdx.x % 32, run_keys = 1 << problem.run_bits;
     const int own_tile = lane * run_keys / kTileKeys, own_key = lane * run_keys % kTileKeys;
     const uint64_t policy = hopper::cache_policy(schedule.is_read_once);
-    if (!kFp4) hopper::prefetch_map(problem.key_map);
+    Share share(problem, schedule);
+    meet();
     Cursor at;
     int parity = 0;
-    for_each_in_share(problem, schedule, [&](const Job& next) {
+    share.for_each_job([&](const Job& next) {
       post(next, parity ^= 1);
       auto [bundle, first, end] = next;
       const KeyFinder finder(problem, bundle.entry, bundle.first_row, bundle.columns);
@@ -74,6 +79,11 @@ struct alignas(1024) Ring {
   }
 
  private:
+  static __device__ void meet() {
+    __syncwarp();
+    hopper::sync_threads(2, kBlockThreads);
+  }
+
   __device__ void post(const Job& next, int parity) {
     hopper::wait(hopper::shared_address(&job_taken), parity);
     __syncwarp();

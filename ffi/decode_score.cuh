@@ -12,7 +12,6 @@
 
 namespace jax_dsa::decode {
 
-constexpr int kBlockThreads = kScoringThreads + 32;
 constexpr int kBlocksPerProcessor = 3;
 
 template <int kHeads, bool kFp4>
@@ -174,10 +173,9 @@ template <typename Scorer>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerProcessor)
     score_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
   auto& shared = hopper::block_memory<typename Scorer::Shared>();
-  shared.ring.init();
-  hopper::wait_for_previous_kernel();
   hopper::allow_next_kernel();
   if (hopper::warpgroup() == 1) return shared.ring.fill(problem, schedule);
+  shared.ring.init(problem);
   Scorer scorer(problem, shared);
   for (int parity = 0;; parity ^= 1) {
     const Job job = shared.ring.take_job(parity);

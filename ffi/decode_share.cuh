@@ -51,48 +51,80 @@ struct alignas(16) Job {
   int first_tile, end_tile;
 };
 
-// Calls `visit(job)` for each job of this block. One warp works them out, 32 bundles at a time.
-template <typename Visit>
-__device__ inline void for_each_in_share(const Problem& problem, const Schedule& schedule,
-                                         Visit visit) {
-  const int lane = threadIdx.x % 32, first = blockIdx.x * kGroupBundles;
-  const int end = min(first + kGroupBundles, schedule.bundles);
-  Bundle own = find_bundle(problem, schedule, first + lane);
-  uint32_t total = own.tiles();
-#pragma unroll 1
-  for (int number = first + 32; number < end; number += 32) {
-    total += find_bundle(problem, schedule, number + lane).tiles();
+// This block's share. One warp works it out, 32 bundles at a time.
+class Share {
+ public:
+  __device__ Share(const Problem& problem, const Schedule& schedule)
+      : problem_(problem), schedule_(schedule), own_(own_bundle()) {
+    const int end = min(first_ + kGroupBundles, schedule.bundles);
+    uint32_t total = own_.tiles();
+    if (end > first_ + 32) {
+      total += schedule.bundle_queries == 1 ? later_rows_tiles(end) : later_tiles(end);
+    }
+    total = __reduce_add_sync(kWholeWarp, total);
+    const uint32_t fair = max(total / gridDim.y, schedule.least_tiles);
+    const uint32_t extra = total - min(fair * gridDim.y, total);
+    done_ = blockIdx.y * fair + min(blockIdx.y, extra);
+    stop_ = min(done_ + fair + (blockIdx.y < extra), total);
   }
-  total = __reduce_add_sync(kWholeWarp, total);
-  const uint32_t fair = max(total / gridDim.y, schedule.least_tiles);
-  const uint32_t extra = total - min(fair * gridDim.y, total);
-  uint32_t done = blockIdx.y * fair + min(blockIdx.y, extra), passed = 0;
-  const uint32_t stop = min(done + fair + (blockIdx.y < extra), total);
 
+  template <typename Visit>
+  __device__ void for_each_job(Visit visit) {
 #pragma unroll 1
-  for (int number = first; done < stop;) {
-    uint32_t so_far = own.tiles();
+    for (uint32_t passed = 0; done_ < stop_;) {
+      uint32_t so_far = own_.tiles();
 #pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const uint32_t earlier = __shfl_up_sync(kWholeWarp, so_far, step);
-      if (lane >= step) so_far += earlier;
+      for (int step = 1; step < 32; step *= 2) {
+        const uint32_t earlier = __shfl_up_sync(kWholeWarp, so_far, step);
+        if (lane_ >= step) so_far += earlier;
+      }
+      const int owner = __popc(__ballot_sync(kWholeWarp, passed + so_far <= done_));
+      const auto of_owner = [&](int x) { return __shfl_sync(kWholeWarp, x, min(owner, 31)); };
+      if (owner == 32) {
+        first_ += 32, passed += of_owner(so_far);
+        own_ = own_bundle();
+        continue;
+      }
+      const Bundle bundle = {of_owner(own_.entry),
+                             of_owner(own_.first_row),
+                             of_owner(own_.queries),
+                             {of_owner(own_.columns.start), of_owner(own_.columns.end)}};
+      const uint32_t left = passed + of_owner(so_far) - done_, tiles = min(left, stop_ - done_);
+      const int first_tile = bundle.end_tile() - left;
+      visit(Job{bundle, first_tile, int(first_tile + tiles)});
+      done_ += tiles;
     }
-    const int owner = __popc(__ballot_sync(kWholeWarp, passed + so_far <= done));
-    const auto of_owner = [&](int x) { return __shfl_sync(kWholeWarp, x, min(owner, 31)); };
-    if (owner == 32) {
-      number += 32, passed += of_owner(so_far);
-      own = find_bundle(problem, schedule, number + lane);
-      continue;
-    }
-    const Bundle bundle = {of_owner(own.entry),
-                           of_owner(own.first_row),
-                           of_owner(own.queries),
-                           {of_owner(own.columns.start), of_owner(own.columns.end)}};
-    const uint32_t left = passed + of_owner(so_far) - done, tiles = min(left, stop - done);
-    const int first_tile = bundle.end_tile() - left;
-    visit(Job{bundle, first_tile, int(first_tile + tiles)});
-    done += tiles;
   }
-}
+
+ private:
+  __device__ Bundle own_bundle() const { return find_bundle(problem_, schedule_, first_ + lane_); }
+
+  __device__ uint32_t later_tiles(int end) const {
+    uint32_t tiles = 0;
+#pragma unroll 1
+    for (int number = first_ + 32; number < end; number += 32) {
+      tiles += find_bundle(problem_, schedule_, number + lane_).tiles();
+    }
+    return tiles;
+  }
+
+  // The same where a bundle is a row, with all the loads in flight at once.
+  __device__ uint32_t later_rows_tiles(int end) const {
+    uint32_t tiles = 0;
+#pragma unroll
+    for (int i = 32; i < kGroupBundles; i += 32) {
+      const int row = first_ + i + lane_;
+      tiles += (row < end) * Bundle{0, row, 1, column_window(problem_, min(row, end - 1))}.tiles();
+    }
+    return tiles;
+  }
+
+  const Problem& problem_;
+  const Schedule& schedule_;
+  const int lane_ = threadIdx.x % 32;
+  int first_ = blockIdx.x * kGroupBundles;  // The lanes hold the bundles from this one on.
+  Bundle own_;
+  uint32_t done_, stop_;  // In the group's tiles.
+};
 
 }  // namespace jax_dsa::decode

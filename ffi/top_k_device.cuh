@@ -22,6 +22,8 @@ struct Limits {
   int multiprocessors;
   bool overlaps_launches;
   int resident_clusters[kMaxClusterSize + 1];  // By size, from 2 on.
+  int lone_bytes;  // With this much shared memory, a block has its multiprocessor to itself.
+  int lone_clusters[kMaxClusterSize + 1];  // Of such blocks. By size, from 1 on.
 };
 
 template <auto kFunction, uint32_t kThreads, size_t kSharedBytes>
@@ -29,13 +31,18 @@ class Kernel {
   static_assert(kSharedBytes <= 99 * 1024, "every supported chip must be able to run this");
 
  public:
-  // The blocks along the grid's second axis make a cluster.
+  // The blocks along the grid's second axis make a cluster. Blocks that start while another kernel
+  // runs would crowd onto the first multiprocessors that it leaves, so those are kept apart.
   template <typename... Arguments>
-  static cudaError_t launch(dim3 grid, cudaStream_t stream, const Arguments&... arguments) {
+  static cudaError_t launch(dim3 grid, bool starts_early, cudaStream_t stream,
+                            const Arguments&... arguments) {
     Limits limits;
     JAX_DSA_TRY(read_limits(limits));
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {grid, kThreads, kSharedBytes, stream, attributes, 0};
+    if (starts_early && grid.x * grid.y > 1 && grid.x * grid.z <= limits.lone_clusters[grid.y]) {
+      config.dynamicSmemBytes = limits.lone_bytes;
+    }
     if (grid.y > 1) attributes[config.numAttrs++] = cluster_of(grid.y);
     if (limits.overlaps_launches) {
       cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
@@ -69,23 +76,33 @@ class Kernel {
     limits = {};
     cudaFuncAttributes compiled;
     JAX_DSA_TRY(cudaFuncGetAttributes(&compiled, kFunction));
+    int all_bytes;
     JAX_DSA_TRY(
-        cudaFuncSetAttribute(kFunction, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+        cudaDeviceGetAttribute(&all_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+    limits.lone_bytes = std::max<int>(kSharedBytes, all_bytes / 2);
+    JAX_DSA_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     limits.lone_bytes));
     JAX_DSA_TRY(
         cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+    limits.lone_clusters[1] = limits.multiprocessors;
     limits.overlaps_launches = compiled.ptxVersion >= 90;
     if (!has_clusters(compiled.ptxVersion)) return cudaSuccess;
 
     JAX_DSA_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     for (int size = 2; size <= JAX_DSA_MAX_CLUSTER_SIZE; ++size) {
-      cudaLaunchAttribute cluster = cluster_of(size);
-      const cudaLaunchConfig_t config = {dim3(1, size), kThreads, kSharedBytes, {}, &cluster, 1};
-      if (cudaOccupancyMaxActiveClusters(&limits.resident_clusters[size], kFunction, &config)) {
-        cudaGetLastError();  // The device refuses this size.
-        limits.resident_clusters[size] = 0;
-      }
+      limits.resident_clusters[size] = count_clusters(size, kSharedBytes);
+      limits.lone_clusters[size] = count_clusters(size, limits.lone_bytes);
     }
     return cudaSuccess;
+  }
+
+  static int count_clusters(uint32_t size, size_t shared_bytes) {
+    cudaLaunchAttribute cluster = cluster_of(size);
+    const cudaLaunchConfig_t config = {dim3(1, size), kThreads, shared_bytes, {}, &cluster, 1};
+    int count;
+    if (!cudaOccupancyMaxActiveClusters(&count, kFunction, &config)) return count;
+    cudaGetLastError();  // The device refuses this size.
+    return 0;
   }
 };
 

@@ -147,12 +147,26 @@ __device__ Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(memory);
 }
 
-// A kernel's `Amend` may change a row's results once they are written. It says beforehand, while
-// the kernel that makes the scores may still be running, whether it needs to.
+// A kernel's `Amend` may change a row's results once they are written. The whole block first asks
+// whether it needs to, and says whether -inf may be among the winners.
 struct NoAmend {
-  __device__ bool is_needed() const { return false; }
+  // Whether the kernel before lets this one start once all inputs but the scores are ready.
+  static constexpr bool kStartsEarly = false;
+  __device__ bool is_needed(bool /*may_have_lowest*/) const { return false; }
   __device__ void operator()() const {}
 };
+
+// Returns the row's window once its scores are safe to read.
+template <typename Amend>
+__device__ Span wait_for_window(const Problem& problem) {
+  if (!Amend::kStartsEarly) wait_for_inputs();
+  Span span = clipped_window(problem);
+  if (Amend::kStartsEarly) {
+    asm volatile("" : "+r"(span.start), "+r"(span.length));
+    wait_for_inputs();
+  }
+  return span;
+}
 
 template <typename Score, uint32_t kThreads, typename Amend>
 __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
@@ -161,11 +175,9 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   using Block = Block<kThreads>;
   Block block(shared_memory<typename Block::Shared>());
   const uint32_t k = problem.k;
-  const bool amends = amend.is_needed();
-  wait_for_inputs();
 
   // Window
-  Span span = clipped_window(problem);
+  Span span = wait_for_window<Amend>(problem);
   if (__builtin_expect(schedule.parts > 1, false)) {
     // No share is below k, so that unused slots come only after all the real ones.
     const uint32_t share = max(k, span.length / schedule.parts + 1);
@@ -177,12 +189,15 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   if (blockIdx.y >= blocks) return;
 
   // Winners
+  bool may_have_lowest = true;
   if (__builtin_expect(span.length > k, true)) {
     Cut cut;
     const uint32_t groups = find_candidates(block, window, k, schedule, blocks, cut);
     if (groups) {
       Selection<Block> selection(block, groups);
-      selection.collect(selection.last_winner(k, cut));
+      const LastWinner last = selection.last_winner(k, cut);
+      may_have_lowest = last.key <= kLowestKey;
+      selection.collect(last);
     }
   } else {
     const bool needs_keys = problem.values || problem.by_score;
@@ -198,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     if (problem.by_score && span.length > 1) sort_winners(block, min(span.length, k));
     const int64_t result_row = blockIdx.x * schedule.parts + blockIdx.z;
     write_results(block, problem, {result_row * k, span.length, k}, span, window);
-    if (amends) __syncthreads(), amend();
+    if (amend.is_needed(may_have_lowest)) __syncthreads(), amend();
   }
 #ifdef JAX_DSA_CLUSTERS
   if (blocks > 1) Cluster<Block>::wait();
@@ -222,20 +237,20 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   Team<Block> team(block, shared.team);
   Candidate* const winners = block.shared.winners;
   const uint32_t k = problem.k;
-  const bool amends = amend.is_needed();
-  wait_for_inputs();
 
   // Window
-  const Span span = clipped_window(problem);
+  const Span span = wait_for_window<Amend>(problem);
   const Window<Score> window = open_window<Score>(problem, span);
 
   // Winners
   Share share = {0, span.length};
+  bool may_have_lowest = true;
   if (__builtin_expect(span.length > k, true)) {
     Row row(block, team, window, schedule.is_guarded);
     team.enlist((window.end - 1) / Row::kLength + 1);
     if (team.member >= team.size) return;
     share = row.select(k);
+    may_have_lowest = row.may_have_lowest;
   } else {
     team.enlist(1);
     if (team.member) return;
@@ -263,7 +278,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   const Slots slots = {int64_t{blockIdx.x} * k + share.first, share.count,
                        span.length > k ? share.count : k};
   write_results(block, problem, slots, span, window);
-  if (amends) {
+  if (amend.is_needed(may_have_lowest)) {
     team.meet();
     if (team.member == 0) amend();
   }

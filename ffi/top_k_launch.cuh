@@ -108,8 +108,8 @@ class TopK {
                      const Extra& extra) const {
     const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
     const Schedule schedule = {cluster_size, parts, is_guarded};
-    return Kernel::launch(dim3(problem.rows, cluster_size, parts), stream, problem, schedule,
-                          extra);
+    return Kernel::launch(dim3(problem.rows, cluster_size, parts), Extra::kStartsEarly, stream,
+                          problem, schedule, extra);
   }
 
   cudaStream_t stream;

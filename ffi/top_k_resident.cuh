@@ -19,6 +19,8 @@ class ResidentRow {
  public:
   static constexpr uint32_t kLength = kPerThread * Block::kThreads;
 
+  bool may_have_lowest = false;  // Whether -inf may be among the winners of `select`.
+
   // Starts the loads.
   __device__ ResidentRow(Block& block, Team& team, const Window<Score>& window, bool is_guarded)
       : block(block), team(team), window(window), base(team.member * kLength) {
@@ -52,6 +54,8 @@ class ResidentRow {
 #pragma unroll
       for (const uint32_t bin : bins) atomicAdd(&block.shared.histogram[bin], 1);
       const Bar bar = team.find_bar(rank, earlier_winners);
+      // -inf lands in the last bin, or in the first if the steps overflow.
+      may_have_lowest |= bar.bin == Team::kBins - 1 || bar.bin == 0;
       const uint32_t contenders = mask_of([&](uint32_t i) { return bins[i] == bar.bin; });
       winners |= mask_of([&](uint32_t i) { return bins[i] < bar.bin; });
       if (__builtin_expect(bar.count <= Block::kMaxFinalists, true)) {
@@ -84,17 +88,18 @@ class ResidentRow {
     return Score::get(vectors[i / Score::kPerVector], i % Score::kPerVector);
   }
 
-  // The bins cut the probes' range (its upper half, if few scores win) and some more into equal
-  // steps. Any steps give the right answer, because a better score never gets a later bin. NaN
-  // saturates to the first.
+  // The bins cut the probes' range and some more into equal steps. If few scores win, they cut its
+  // upper half, or its upper quarter if that is crowded. Any steps give the right answer, because a
+  // better score never gets a later bin. NaN saturates to the first.
   __device__ void bin_by_value(uint32_t (&bins)[kPerThread], bool is_choosy) const {
     const uint32_t key = Score::key(probe);
     const bool is_finite = key > kLowestKey && key < Score::kNanKey - 1;
     const auto value_of = [](uint32_t key) { return Score::value(Score::bits(key)); };
     const float high = value_of(__reduce_max_sync(kAllLanes, is_finite ? key : kLowestKey));
     const float low = value_of(__reduce_min_sync(kAllLanes, is_finite ? key : Score::kNanKey));
-    const float slope =
-        fminf(fmaxf((is_choosy ? 0.9f : 0.6f) * reciprocal(high - low), 1e-30f), 1e30f);
+    const int near_top = __popc(__ballot_sync(kAllLanes, 4 * Score::value(probe) > 3 * high + low));
+    const float zoom = !is_choosy ? 0.6f : near_top < 7 ? 0.9f : 1.8f;
+    const float slope = fminf(fmaxf(zoom * reciprocal(high - low), 1e-30f), 1e30f);
     const float intercept = fmaf(high, slope, is_choosy ? 0.5f : 0.35f);
 #pragma unroll
     for (uint32_t i = 0; i < kPerThread; ++i) {

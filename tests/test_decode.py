@@ -63,7 +63,22 @@ def test_selects_exactly(formats, sequences, queries, heads, length, page_size, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("order", ["index", "score"])
-def test_absent_keys_lose_to_minus_infinity(order):
+@pytest.mark.parametrize("spread", [1, 8, 64, 2048], ids=["block", "cluster", "filter", "parts"])
+def test_absent_keys_lose_to_minus_infinity(order, spread):
+    """Absent pages between the others lengthen the rows, to reach each schedule of the top-k."""
+
+    def spread_out(position):
+        return position // 16 * 16 * spread + position % 16
+
+    def select_spread(q, keys, weights, k, *, starts, ends, offsets, order):
+        table = np.full((4, 256 * spread), -1, np.int32)
+        table[:, ::spread] = keys.page_table
+        rows = {"starts": spread_out(starts), "ends": spread_out(ends), "offsets": -offsets}
+        values, found = select(q, PagedKeys(keys.pool, table), weights, k, order=order, **rows)
+        position = found + offsets[..., None]
+        position = position // (16 * spread) * 16 + position % (16 * spread)
+        return values, np.where(found < 0, found, position + offsets[..., None])
+
     rng = np.random.default_rng(0)
     scales = rng.choice([1, 2, np.inf, np.nan], (4, 4096, 1), p=[0.03, 0.06, 0.9, 0.01])
     keys = Quantized(np.ones((4, 4096, 128), jnp.float8_e4m3fn), scales.astype(np.float32))
@@ -72,7 +87,8 @@ def test_absent_keys_lose_to_minus_infinity(order):
     ends = np.array([[0, 5], [600, 2000], [3000, 4096], [4096, 99]])
     starts = np.array([[0], [3], [40], [500]])
     for k in (20, 1500):
-        assert_selects(select, operands, k, starts=starts, ends=ends, order=order, offsets=-starts)
+        window = {"starts": starts, "ends": ends}
+        assert_selects(select_spread, operands, k, order=order, offsets=-starts, **window)
 
 
 @pytest.mark.gpu
