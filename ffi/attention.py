@@ -35,6 +35,9 @@ def attention(
     rows = entries * queries
     tasks = rows * ceil_div(heads, _TILE)
     split = split_rows(indices, keys.shape[1], _TILE, tasks, multiprocessors())
+    if split.parts == 2 and indices.shape[-1] <= 8 * _TILE and heads > _TILE // 2:
+        # Two short parts cost more to merge than they save. The kernel then splits the heads.
+        split = Split(split.indices.reshape(rows, -1), None, 1)
     load("sparse_mla", "cuda")
     results = [
         jax.ShapeDtypeStruct(shape, dtype)

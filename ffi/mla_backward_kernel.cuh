@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kThreads,
 template <typename Element, bool kHasTail>
 cudaError_t launch(const Problem& problem, cudaStream_t stream) {
   constexpr int kBytes = Layout<kHasTail, 1>::kBytes;
-  if (problem.head_tiles % 2 == 0) {
+  if (problem.head_tiles.value() % 2 == 0) {
     return launch_resident(sparse_mla_backward<Element, kHasTail, 2>, problem, kBytes, 2, stream);
   }
   return launch_resident(sparse_mla_backward<Element, kHasTail, 1>, problem, kBytes, 1, stream);

@@ -1,9 +1,9 @@
 // Sparse MLA's forward pass on Hopper.
 //
-// A task is 64 heads of one query, and a block works through its tasks as one stream of 64-row
-// tiles: a task's queries, then its keys. One warpgroup scores, and two sum the values. Since the
-// queries live in the scorer's registers, shared memory has room for three tiles, and the gather
-// never stops, not even between tasks.
+// A task is up to 64 heads of one query, and a block works through its tasks as one stream of
+// 64-row tiles: a task's queries, then its keys. One warpgroup scores, and two sum the values.
+// Since the queries live in the scorer's registers, shared memory has room for three tiles, and the
+// gather never stops, not even between tasks.
 
 #pragma once
 
@@ -33,7 +33,16 @@ __global__ __launch_bounds__(kThreads, 1) void sparse_mla(const __grid_constant_
 }
 
 template <typename Element, bool kHasTail>
-cudaError_t launch(const Problem& problem, cudaStream_t stream) {
+cudaError_t launch(Problem problem, cudaStream_t stream) {
+  int processors;
+  if (auto error = count_multiprocessors(processors)) return error;
+  // Fewer heads take less time to load and to write, which is most of what a short task does.
+  const uint32_t rows = problem.tasks / problem.head_tiles.value();
+  for (uint32_t heads = kTile / 2; heads >= 16; heads /= 2) {
+    const uint32_t head_tiles = (problem.heads - 1) / heads + 1;
+    if (uint64_t{rows} * head_tiles > processors) break;
+    problem.task_heads = heads, problem.head_tiles = head_tiles, problem.tasks = rows * head_tiles;
+  }
   return launch_resident(sparse_mla<Element, kHasTail>, problem, kSharedBytes, 1, stream);
 }
 

@@ -1,8 +1,9 @@
-// Merges the parts into which a query's slots were cut. A block takes one head of one query.
+// Merges the parts into which a query's slots were cut.
 
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 
 #include "mla_plan.cuh"
 
@@ -17,58 +18,100 @@ struct Merge {
   uint32_t parts, heads;
 };
 
-constexpr int kMergeThreads = kValueDim / 4;
+constexpr int kMergeThreads = 256;
+constexpr int kHeadPieces = kValueBytes / sizeof(uint4);
 
-// Each thread sums four channels, with the loads of `kBatch` parts in flight.
-template <typename Element, int kBatch>
-__global__ __launch_bounds__(kMergeThreads) void merge_parts(const Merge merge) {
-  struct alignas(8) Four {
-    Element x[4];
-  };
-  const uint32_t place = blockIdx.x;
+template <int kLanes, typename Combine>
+__device__ inline float across(float x, Combine combine) {
+#pragma unroll
+  for (int step = 32 / kLanes; step < 32; step *= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}
+
+// `kLanes` threads of a warp sum eight channels of one head, each with the loads of `kBatch`
+// parts in flight.
+template <typename Element, int kLanes, int kBatch>
+__global__ __launch_bounds__(kMergeThreads) void merge_parts(const Merge merge, uint32_t pieces) {
+  constexpr int kWarpPieces = 32 / kLanes;
+  const uint32_t piece = blockIdx.x * (kMergeThreads / kLanes) + threadIdx.x / 32 * kWarpPieces +
+                         threadIdx.x % kWarpPieces;
+  if (piece >= pieces) return;
+  const uint32_t lane = threadIdx.x % 32 / kWarpPieces, place = piece / kHeadPieces;
   const uint32_t first = place / merge.heads * merge.parts * merge.heads + place % merge.heads;
-  const Four* means = reinterpret_cast<const Four*>(merge.part_out) + threadIdx.x;
-  float top = -FLT_MAX, total = 0, sums[4] = {};
+  const uint4* means = reinterpret_cast<const uint4*>(merge.part_out) + piece % kHeadPieces;
+  const float sink = merge.sinks ? merge.sinks[place] : -INFINITY;
+  float top = -FLT_MAX, total = 0, sums[8] = {};
   wait_for_previous_kernel();
-  for (uint32_t start = 0; start < merge.parts; start += kBatch) {
-    Four batch[kBatch];
+#pragma unroll 1
+  for (uint32_t start = 0; start < merge.parts; start += kLanes * kBatch) {
+    uint4 batch[kBatch];
     float logits[kBatch], new_top = top;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const uint32_t row = first + min(start + i, merge.parts - 1) * merge.heads;
-      batch[i] = means[row * kMergeThreads];
-      logits[i] = merge.part_lse[row];
+      const uint32_t part = start + i * kLanes + lane;
+      const uint32_t row = first + min(part, merge.parts - 1) * merge.heads;
+      batch[i] = means[row * kHeadPieces];
+      logits[i] = part < merge.parts ? merge.part_lse[row] : -INFINITY;
     }
 #pragma unroll
     for (float logit : logits) new_top = fmaxf(new_top, logit);
+    new_top = across<kLanes>(new_top, [](float a, float b) { return fmaxf(a, b); });
     const float decay = __expf(top - new_top);
     top = new_top, total *= decay;
 #pragma unroll
     for (float& sum : sums) sum *= decay;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = start + i < merge.parts ? __expf(logits[i] - top) : 0;
+      const float weight = __expf(logits[i] - top);
+      const uint32_t pairs[] = {batch[i].x, batch[i].y, batch[i].z, batch[i].w};
       total += weight;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] += weight * float(batch[i].x[j]);
+      for (int j = 0; j < 4; ++j) {
+        const float2 pair = unpack<Element>(pairs[j]);
+        sums[2 * j] += weight * pair.x, sums[2 * j + 1] += weight * pair.y;
+      }
     }
   }
-  if (threadIdx.x == 0) merge.lse[place] = top + __logf(total);
-  const float sink = merge.sinks ? __expf(merge.sinks[place] - top) : 0;
-  const float normalizer = total == 0 ? 0 : __fdividef(1, total + sink);
-  reinterpret_cast<uint2*>(merge.out)[place * kMergeThreads + threadIdx.x] = {
-      pack<Element>(sums[0] * normalizer, sums[1] * normalizer),
-      pack<Element>(sums[2] * normalizer, sums[3] * normalizer)};
+  const auto add = [](float a, float b) { return a + b; };
+  total = across<kLanes>(total, add);
+  const float normalizer = total == 0 ? 0 : __fdividef(1, total + __expf(sink - top));
+#pragma unroll
+  for (float& sum : sums) sum = across<kLanes>(sum, add) * normalizer;
+  if (lane) return;
+  if (piece % kHeadPieces == 0) merge.lse[place] = top + __logf(total);
+  reinterpret_cast<uint4*>(merge.out)[piece] = {
+      pack<Element>(sums[0], sums[1]), pack<Element>(sums[2], sums[3]),
+      pack<Element>(sums[4], sums[5]), pack<Element>(sums[6], sums[7])};
 }
 
-// The launch overlaps the kernel that writes the parts.
-template <typename Element>
-cudaError_t launch_merge(const Merge& merge, uint32_t queries, cudaStream_t stream) {
+// The launch overlaps the kernel that writes the parts, so its blocks would crowd onto the few idle
+// multiprocessors. Shared memory that they never use holds each of those to its share.
+template <typename Element, int kLanes, int kBatch>
+cudaError_t launch_merge_as(const Merge& merge, uint32_t queries, cudaStream_t stream) {
+  constexpr auto kKernel = merge_parts<Element, kLanes, kBatch>;
+  int processors;
+  if (auto error = count_multiprocessors(processors)) return error;
+  if (auto error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        kSharedBytes / 2)) {
+    return error;
+  }
+  const uint32_t pieces = queries * merge.heads * kHeadPieces;
+  const uint32_t blocks = (pieces - 1) / (kMergeThreads / kLanes) + 1;
+  const uint32_t share = (blocks - 1) / processors + 1;
   cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {queries * merge.heads, kMergeThreads, 0, stream, &overlap, 1};
-  const auto kernel = merge.parts > 8 ? merge_parts<Element, 32> : merge_parts<Element, 4>;
-  return cudaLaunchKernelEx(&config, kernel, merge);
+  const cudaLaunchConfig_t config = {blocks, kMergeThreads, kSharedBytes / (share + 1),
+                                     stream, &overlap,      1};
+  return cudaLaunchKernelEx(&config, kKernel, merge, pieces);
+}
+
+template <typename Element>
+cudaError_t launch_merge(const Merge& merge, uint32_t queries, cudaStream_t stream) {
+  const auto launch = merge.parts > 16  ? launch_merge_as<Element, 8, 4>
+                      : merge.parts > 8 ? launch_merge_as<Element, 4, 4>
+                      : merge.parts > 4 ? launch_merge_as<Element, 2, 4>
+                                        : launch_merge_as<Element, 1, 4>;
+  return launch(merge, queries, stream);
 }
 
 }  // namespace jax_dsa::mla

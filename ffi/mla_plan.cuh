@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "divisor.cuh"
 #include "hopper.cuh"
 
 namespace jax_dsa::mla {
@@ -28,11 +29,16 @@ struct Problem {
   const float* sinks;      // [rows, heads] or null
   char* out;               // [rows, heads, kValueDim]
   float* lse;              // [rows, heads]
-  uint32_t tasks, head_tiles, heads, keys, tiles, splits, rows_per_entry;
+  uint32_t tasks, heads, keys, tiles;
+  Divisor head_tiles, splits, rows_per_entry;
   float scale_log2;
+  uint32_t task_heads = kTile;  // The forward pass takes fewer, to keep more blocks busy.
 
   __device__ uint32_t row(uint32_t task) const { return task / head_tiles; }
-  __device__ uint32_t first_head(uint32_t task) const { return task % head_tiles * kTile; }
+  __device__ uint32_t first_head(uint32_t task) const { return task % head_tiles * task_heads; }
+
+  // How many heads a task has, from its first one on.
+  __device__ uint32_t count_heads(uint32_t first) const { return min(task_heads, heads - first); }
 
   __device__ const int32_t* indices_of(uint32_t task) const {
     return indices + size_t{row(task)} * tiles * kTile;
@@ -44,15 +50,18 @@ struct Problem {
   }
 };
 
+inline cudaError_t count_multiprocessors(int& count) {
+  int device;
+  if (auto error = cudaGetDevice(&device)) return error;
+  return cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+}
+
 // Launches a block for each multiprocessor, in clusters of `cluster_size`.
 template <typename Problem>
 cudaError_t launch_resident(void (*kernel)(Problem), const Problem& problem, int shared_bytes,
                             uint32_t cluster_size, cudaStream_t stream) {
-  int device, most;
-  if (auto error = cudaGetDevice(&device)) return error;
-  if (auto error = cudaDeviceGetAttribute(&most, cudaDevAttrMultiProcessorCount, device)) {
-    return error;
-  }
+  int most;
+  if (auto error = count_multiprocessors(most)) return error;
   if (auto error =
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)) {
     return error;
@@ -64,6 +73,9 @@ cudaError_t launch_resident(void (*kernel)(Problem), const Problem& problem, int
                                      stream, &cluster, cluster_size > 1};
   return cudaLaunchKernelEx(&config, kernel, problem);
 }
+
+// The forward pass deals a task's heads to the rows of its four warps in turn.
+__device__ inline uint32_t dealt_head(uint32_t row) { return row % 16 * 4 + row / 16; }
 
 // A warp copies 16 rows of a panel in four steps, with eight lanes to a row.
 __device__ inline uint32_t copied_row(int step) { return warp() * 16 + lane() / 8 + 4 * step; }

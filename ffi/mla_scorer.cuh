@@ -43,11 +43,10 @@ struct Softmax {
     for (int i = 0; i < 2; ++i) {
       float sum = total[i] + __shfl_xor_sync(~0u, total[i], 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
-      const uint32_t thread = threadIdx.x;
-      const uint32_t head = problem.first_head(task) + thread / 32 * 16 + thread % 32 / 4 + 8 * i;
+      const uint32_t first = problem.first_head(task), head = dealt_head(result_row(i));
       float sink = 0;
-      if (head < problem.heads) {
-        const size_t place = size_t{problem.row(task)} * problem.heads + head;
+      if (head < problem.count_heads(first)) {
+        const size_t place = size_t{problem.row(task)} * problem.heads + first + head;
         problem.lse[place] = (reference[i] + __log2f(sum)) * (1 / kLog2E);
         if (problem.sinks) sink = fast_exp2(__ldg(problem.sinks + place) * kLog2E - reference[i]);
       }

@@ -21,20 +21,25 @@ struct Gatherer {
   // Starts to read which rows the next tile holds, long before they are needed.
   __device__ void look_ahead() {
     if (task >= problem.tasks) return;
-    if (tile < 0) tiles = problem.tiles_of(task);
+    if (tile < 0) {
+      tiles = problem.tiles_of(task);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t head = dealt_head(copied_row(i));
+        rows[i] = head < problem.task_heads ? problem.first_head(task) + head : problem.heads;
+      }
+      return;
+    }
     const int32_t* indices = problem.indices_of(task) + tile * kTile;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      rows[i] =
-          tile < 0 ? problem.first_head(task) + copied_row(i) : __ldg(indices + copied_row(i));
-    }
+    for (int i = 0; i < 4; ++i) rows[i] = __ldg(indices + copied_row(i));
   }
 
   __device__ void fill(Stage stage) {
     if (task >= problem.tasks) return;
     const uint32_t count = tile < 0 ? problem.heads : problem.keys;
-    const uint32_t matrix =
-        problem.row(task) / (tile < 0 ? problem.splits : problem.rows_per_entry);
+    const uint32_t row = problem.row(task);
+    const uint32_t matrix = tile < 0 ? row / problem.splits : row / problem.rows_per_entry;
     const char* source = (tile < 0 ? problem.q : problem.kv) + size_t{matrix} * count * kRowBytes +
                          half * kHalfPanels * kPanelRowBytes + threadIdx.x % 8 * 16;
 #pragma unroll
@@ -115,14 +120,22 @@ struct Summer {
     }
     __syncwarp();
     const uint32_t first_row = threadIdx.x % kWarpgroup / 32 * 16;
-    const uint32_t first_head = problem.first_head(task) + first_row;
+    const uint32_t first_head = problem.first_head(task), heads = problem.count_heads(first_head);
     uint4* out = reinterpret_cast<uint4*>(problem.out) + half * 32 + lane +
                  (size_t{problem.row(task)} * problem.heads + first_head) * 64;
-#pragma unroll 4
-    for (int i = 0; i < 16; ++i) {
-      const uint4 piece =
-          load_piece(panels + lane / 8 * kPanelBytes + swizzled(first_row + i, lane % 8));
-      if (first_head + i < problem.heads) __stcs(out + i * 64, piece);
+#pragma unroll 1
+    for (uint32_t first = 0; 4 * first < heads; first += 4) {
+      uint4 pieces[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pieces[i] =
+            load_piece(panels + lane / 8 * kPanelBytes + swizzled(first_row + first + i, lane % 8));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t head = 4 * (first + i) + first_row / 16;
+        if (head < heads) __stcs(out + head * 64, pieces[i]);
+      }
     }
     __syncwarp();
   }

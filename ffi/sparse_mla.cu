@@ -11,12 +11,13 @@ namespace {
 template <typename Element>
 cudaError_t launch_all(Problem problem, Merge merge, int64_t channels, cudaStream_t stream) {
   const auto attend = channels > kValueDim ? launch<Element, true> : launch<Element, false>;
-  if (problem.splits == 1) return attend(problem, stream);
+  if (merge.parts == 1) return attend(problem, stream);
   std::swap(problem.sinks, merge.sinks);
   problem.out = const_cast<char*>(merge.part_out);
   problem.lse = const_cast<float*>(merge.part_lse);
   if (auto error = attend(problem, stream)) return error;
-  return launch_merge<Element>(merge, problem.tasks / problem.head_tiles / problem.splits, stream);
+  return launch_merge<Element>(merge, problem.tasks / problem.head_tiles.value() / merge.parts,
+                               stream);
 }
 
 ffi::Error attend(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer kv,
@@ -27,7 +28,8 @@ ffi::Error attend(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer kv,
   if (!problem) return problem.error();
   const ffi::DataType type = q.element_type();
   const size_t channels = q.dimensions()[3], heads = q.element_count() / channels;
-  const size_t part_heads = problem->splits > 1 ? heads * problem->splits : 0;
+  const uint32_t parts = problem->splits.value();
+  const size_t part_heads = parts > 1 ? heads * parts : 0;
   if (out->element_type() != type || out->element_count() != heads * kValueDim ||
       part_out->element_type() != type || part_out->element_count() != part_heads * kValueDim ||
       lse->element_count() != heads || part_lse->element_count() != part_heads ||
@@ -39,8 +41,9 @@ ffi::Error attend(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer kv,
   problem->sinks = data_or_null(sinks);
   problem->out = bytes(*out);
   problem->lse = lse->typed_data();
-  const Merge merge = {bytes(*part_out), part_lse->typed_data(), nullptr,       problem->out,
-                       problem->lse,     problem->splits,        problem->heads};
+  const Merge merge = {bytes(*part_out), part_lse->typed_data(), nullptr,
+                       problem->out,     problem->lse,           parts,
+                       problem->heads};
   const auto run = type == ffi::F16 ? launch_all<half> : launch_all<nv_bfloat16>;
   return launch_error("sparse_mla", run(*problem, merge, channels, stream));
 }

@@ -15,7 +15,7 @@ ffi::Error differentiate(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer k
   ffi::ErrorOr<Problem> forward = read_problem(q, kv, indices, lengths, scale);
   if (!forward) return forward.error();
   const size_t heads = q.element_count() / q.dimensions()[3];
-  if (forward->splits != 1 || d_out.element_type() != q.element_type() ||
+  if (forward->splits.value() != 1 || d_out.element_type() != q.element_type() ||
       d_out.element_count() != heads * kValueDim || lse.element_count() != heads ||
       kept.element_count() != heads || d_common.element_count() != heads ||
       d_q->size_bytes() != q.size_bytes() || d_kv->element_count() != kv.element_count()) {
