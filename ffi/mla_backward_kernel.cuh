@@ -36,7 +36,8 @@ __global__ __launch_bounds__(kThreads,
 }
 
 template <typename Element, bool kHasTail>
-cudaError_t launch(const Problem& problem, cudaStream_t stream) {
+cudaError_t launch(Problem problem, cudaStream_t stream) {
+  if (auto error = set_pace(problem, kValueDim + kHasTail * kTile, stream)) return error;
   constexpr int kBytes = Layout<kHasTail, 1>::kBytes;
   if (problem.head_tiles.value() % 2 == 0) {
     return launch_resident(sparse_mla_backward<Element, kHasTail, 2>, problem, kBytes, 2, stream);

@@ -13,6 +13,7 @@ struct Problem : mla::Problem {
   char* d_q;              // As q.
   float* d_kv;            // As kv, with the channels in the order that `add_to_keys` gives.
   float scale;
+  int polls_per_tile = 0;  // How long a block may wait for the others.
 };
 
 // Shared memory, in panels. Of the two sides, 0 is the block's own heads and 1 its partner's.

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "mla_backward_plan.cuh"
+#include "mla_backward_pace.cuh"
 
 namespace jax_dsa::mla::backward {
 
@@ -19,6 +19,7 @@ struct Worker {
 
   __device__ void run() {
     for (; task < problem.tasks; task += gridDim.x) {
+      if (kRole == 2 && warp() == 0) keep_pace(problem, task);
       int2 slots = read_slots(0);
       start_task();
       gather(slots);
@@ -33,6 +34,7 @@ struct Worker {
         slots = next;
       }
       sync_threads(kBlockBarrier, kThreads);
+      if (kRole == 2 && thread() % kWarpgroup == 0) report_finished_task();
       forget(task);
       write_d_q();
     }
