@@ -37,9 +37,9 @@ cudaError_t launch_scorer(const Problem& problem, int device, cudaStream_t strea
                                        (most_tiles - 1) / schedule.least_tiles + 1);
 
   // It does not overlap the kernel before: its blocks would crowd where that one leaves room first.
-  kKernel<<<dim3(groups, shares), kBlockThreads, shared_bytes(queries), stream>>>(problem,
-                                                                                  schedule);
-  return cudaGetLastError();
+  const cudaLaunchConfig_t config = {dim3(groups, shares), kBlockThreads, shared_bytes(queries),
+                                     stream};
+  return cudaLaunchKernelEx(&config, kKernel, problem, schedule);
 }
 
 template <int kHeads>

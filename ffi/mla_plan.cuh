@@ -12,7 +12,7 @@ namespace jax_dsa::mla {
 using namespace hopper;
 
 constexpr int kThreads = 3 * kWarpgroup;
-constexpr int kTile = kPanelSide;  // Heads in a task, and keys in a step.
+constexpr int kTile = kPanelSide;  // Heads in a full task, and keys in a step.
 constexpr int kValueDim = 512;
 constexpr int kValueBytes = 2 * kValueDim;
 constexpr int kValuePanels = kValueDim / kPanelSide;

@@ -86,6 +86,24 @@ def test_the_models_latents(implementation, queries, heads, k, channels, dtype):
     assert_mla(implementation, (2, queries), (2, 150), heads, k, dtype, channels)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "heads", "k"),
+    [(1, 20, 4200), (1, 128, 2048), (2, 64, 800), (4, 17, 450), (9, 33, 130), (30, 40, 500)],
+)
+def test_few_queries_split_their_slots_and_heads(queries, heads, k):
+    assert_mla("native", (2, queries), (2, 150), heads, k, BF16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [4, 65])
+def test_blocks_keep_pace_over_more_keys_than_the_cache_holds(heads):
+    indices = ragged_indices((280,), 130, 20_000)
+    operands = *normal(F16, (280, heads, 576), (20_000, 576)), indices
+    actual, expected = (mla_with_gradients(name, *operands) for name in ("native", "xla"))
+    dense.assert_close(actual, jax.tree.map(lambda x: np.asarray(x, np.float64), expected), F16)
+
+
 @pytest.mark.parametrize(("channels", "value_dim"), [(48, 32), (40, 40), (24, 5)])
 def test_other_latents(implementation, channels, value_dim):
     assert_mla(implementation, (5,), (90,), 4, 130, F16, channels, value_dim)
