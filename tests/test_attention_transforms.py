@@ -86,5 +86,6 @@ def test_one_export_serves_all_sizes(implementation, op):
     artifact = export.export(f, disabled_checks=jax_dsa.EXPORT_DISABLED_CHECKS)(*shapes)
     assert bool(programs.kernel_targets(artifact.mlir_module())) == (implementation != "xla")
     loaded = export.deserialize(artifact.serialize())
-    for size in [(1, 2, 3), (3, 7, 40)]:
+    # Some row has two keys at each size, or the queries' gradient would be rounding noise alone.
+    for size in [(1, 3, 4), (3, 7, 40)]:
         assert_as_plain_call(loaded.call(*operands_of(*size)), op, operands_of(*size))
