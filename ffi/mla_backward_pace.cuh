@@ -14,12 +14,9 @@ __device__ uint32_t finished_tasks;
 
 // Blocks keep pace unless L2 holds all of an entry's keys with their gradients.
 inline cudaError_t set_pace(Problem& problem, int channels, cudaStream_t stream) {
-  int device, cache_bytes;
+  int cache_bytes;
   void* count;
-  if (auto error = cudaGetDevice(&device)) return error;
-  if (auto error = cudaDeviceGetAttribute(&cache_bytes, cudaDevAttrL2CacheSize, device)) {
-    return error;
-  }
+  if (auto error = read_device(cache_bytes, cudaDevAttrL2CacheSize)) return error;
   if (size_t{problem.keys} * channels * (sizeof(half) + sizeof(float)) <= cache_bytes) {
     return cudaSuccess;
   }

@@ -35,7 +35,7 @@ __global__ __launch_bounds__(kThreads, 1) void sparse_mla(const __grid_constant_
 template <typename Element, bool kHasTail>
 cudaError_t launch(Problem problem, cudaStream_t stream) {
   int processors;
-  if (auto error = count_multiprocessors(processors)) return error;
+  if (auto error = read_device(processors, cudaDevAttrMultiProcessorCount)) return error;
   // Fewer heads take less time to load and to write, which is most of what a short task does.
   const uint32_t rows = problem.tasks / problem.head_tiles.value();
   for (uint32_t heads = kTile / 2; heads >= 16; heads /= 2) {

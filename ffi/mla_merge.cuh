@@ -20,6 +20,7 @@ struct Merge {
 
 constexpr int kMergeThreads = 256;
 constexpr int kHeadPieces = kValueBytes / sizeof(uint4);
+constexpr int kBatch = 4;  // The parts whose loads a thread has in flight.
 
 template <int kLanes, typename Combine>
 __device__ inline float across(float x, Combine combine) {
@@ -28,9 +29,8 @@ __device__ inline float across(float x, Combine combine) {
   return x;
 }
 
-// `kLanes` threads of a warp sum eight channels of one head, each with the loads of `kBatch`
-// parts in flight.
-template <typename Element, int kLanes, int kBatch>
+// `kLanes` threads of a warp sum eight channels of one head.
+template <typename Element, int kLanes>
 __global__ __launch_bounds__(kMergeThreads) void merge_parts(const Merge merge, uint32_t pieces) {
   constexpr int kWarpPieces = 32 / kLanes;
   const uint32_t piece = blockIdx.x * (kMergeThreads / kLanes) + threadIdx.x / 32 * kWarpPieces +
@@ -86,11 +86,11 @@ __global__ __launch_bounds__(kMergeThreads) void merge_parts(const Merge merge, 
 
 // The launch overlaps the kernel that writes the parts, so its blocks would crowd onto the few idle
 // multiprocessors. Shared memory that they never use holds each of those to its share.
-template <typename Element, int kLanes, int kBatch>
+template <typename Element, int kLanes>
 cudaError_t launch_merge_as(const Merge& merge, uint32_t queries, cudaStream_t stream) {
-  constexpr auto kKernel = merge_parts<Element, kLanes, kBatch>;
+  constexpr auto kKernel = merge_parts<Element, kLanes>;
   int processors;
-  if (auto error = count_multiprocessors(processors)) return error;
+  if (auto error = read_device(processors, cudaDevAttrMultiProcessorCount)) return error;
   if (auto error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         kSharedBytes / 2)) {
     return error;
@@ -107,10 +107,10 @@ cudaError_t launch_merge_as(const Merge& merge, uint32_t queries, cudaStream_t s
 
 template <typename Element>
 cudaError_t launch_merge(const Merge& merge, uint32_t queries, cudaStream_t stream) {
-  const auto launch = merge.parts > 16  ? launch_merge_as<Element, 8, 4>
-                      : merge.parts > 8 ? launch_merge_as<Element, 4, 4>
-                      : merge.parts > 4 ? launch_merge_as<Element, 2, 4>
-                                        : launch_merge_as<Element, 1, 4>;
+  const auto launch = merge.parts > 16  ? launch_merge_as<Element, 8>
+                      : merge.parts > 8 ? launch_merge_as<Element, 4>
+                      : merge.parts > 4 ? launch_merge_as<Element, 2>
+                                        : launch_merge_as<Element, 1>;
   return launch(merge, queries, stream);
 }
 

@@ -50,10 +50,10 @@ struct Problem {
   }
 };
 
-inline cudaError_t count_multiprocessors(int& count) {
+inline cudaError_t read_device(int& value, cudaDeviceAttr attribute) {
   int device;
   if (auto error = cudaGetDevice(&device)) return error;
-  return cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return cudaDeviceGetAttribute(&value, attribute, device);
 }
 
 // Launches a block for each multiprocessor, in clusters of `cluster_size`.
@@ -61,7 +61,7 @@ template <typename Problem>
 cudaError_t launch_resident(void (*kernel)(Problem), const Problem& problem, int shared_bytes,
                             uint32_t cluster_size, cudaStream_t stream) {
   int most;
-  if (auto error = count_multiprocessors(most)) return error;
+  if (auto error = read_device(most, cudaDevAttrMultiProcessorCount)) return error;
   if (auto error =
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)) {
     return error;

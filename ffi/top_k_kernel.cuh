@@ -162,7 +162,7 @@ __device__ Span wait_for_window(const Problem& problem) {
   if (!Amend::kStartsEarly) wait_for_inputs();
   Span span = clipped_window(problem);
   if (Amend::kStartsEarly) {
-    asm volatile("" : "+r"(span.start), "+r"(span.length));
+    span = {after_loads(span.start), after_loads(span.length)};
     wait_for_inputs();
   }
   return span;

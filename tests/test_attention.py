@@ -101,7 +101,7 @@ def test_blocks_keep_pace_over_more_keys_than_the_cache_holds(heads):
     indices = ragged_indices((280,), 130, 20_000)
     operands = *normal(F16, (280, heads, 576), (20_000, 576)), indices
     actual, expected = (mla_with_gradients(name, *operands) for name in ("native", "xla"))
-    dense.assert_close(actual, jax.tree.map(lambda x: np.asarray(x, np.float64), expected), F16)
+    dense.assert_close(actual, expected, F16)
 
 
 @pytest.mark.parametrize(("channels", "value_dim"), [(48, 32), (40, 40), (24, 5)])

@@ -86,8 +86,8 @@ def test_absent_keys_lose_to_minus_infinity(order, spread):
     operands = q, paged(keys, 16, absent=0.4), -np.ones((4, 2, 32), np.float32)
     ends = np.array([[0, 5], [600, 2000], [3000, 4096], [4096, 99]])
     starts = np.array([[0], [3], [40], [500]])
+    window = {"starts": starts, "ends": ends}
     for k in (20, 1500):
-        window = {"starts": starts, "ends": ends}
         assert_selects(select_spread, operands, k, order=order, offsets=-starts, **window)
 
 
