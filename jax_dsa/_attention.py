@@ -31,7 +31,7 @@ def on_gathered_products(run: Callable[..., Any]) -> list[Implementation]:
     """The implementations of `run(products, ...)`: on the kernels, and on the reference."""
 
     def load(platform: str) -> Any:
-        triton("gathered.dots").load(platform)
+        triton("gathered.scatter").load(platform)
         return functools.partial(run, importlib.import_module("jax_dsa.kernels.gathered"))
 
     return [Implementation("triton", load), xla(functools.partial(run, gathered))]

@@ -13,12 +13,14 @@ import triton
 
 from jax_dsa._dims import ceil_div, is_symbolic_dim
 from jax_dsa._errors import Unsupported
-from jax_dsa._slots import Slots
+from jax_dsa._slots import Arrays, Slots
+from jax_dsa._xla.gathered import masked_softmax
 from jax_dsa.kernels import gathered_scores, gathered_tiles
 from jax_dsa.kernels.launch import launch
 from jax_dsa.kernels.tiles import check_vectors, has_large_shared_memory, tile_size
 
 SLOT_MULTIPLE = 128
+LOSS_BYTES = 2
 
 
 def slot_bytes(table: jax.Array) -> int:
@@ -30,15 +32,26 @@ def weight_dtype(table: jax.Array) -> Any:
     return table.dtype
 
 
-def dots(vectors: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
-    shape = (*vectors.shape[:3], slots.keys.shape[1])
-    return _launch(
-        gathered_tiles.dots,
+def mean_softmax(q: jax.Array, keys: jax.Array, slots: Slots, scale: float) -> jax.Array:
+    """Keeps each tile's own softmax in float16, and then weighs the tiles by their log-sum-exp."""
+    tiles = (*q.shape[:3], slots.keys.shape[1] // SLOT_MULTIPLE)
+    results = _launch(
+        gathered_tiles.tile_softmax,
         slots,
-        vectors,
-        inputs={"vectors": vectors, "table": table},
-        outputs={"out": jax.ShapeDtypeStruct(shape, jnp.float32)},
-    )["out"]
+        q,
+        inputs={"q": q, "keys": keys},
+        outputs={
+            "weights": jax.ShapeDtypeStruct((*tiles, SLOT_MULTIPLE), jnp.float16),
+            "lse": jax.ShapeDtypeStruct(tiles, jnp.float32),
+        },
+        SCALE=scale,
+        num_warps=4,
+        num_stages=3 if has_large_shared_memory() else 2,
+    )
+    shares, _ = masked_softmax(results["lse"], results["lse"] != -jnp.inf)
+    sums = (shares[..., None] * results["weights"]).sum((1, 2)).reshape(slots.keys.shape)
+    sums = jnp.where(slots.has_key, sums, 0)
+    return jnp.where(slots.has_key, sums / sums.sum(-1, keepdims=True), 0)
 
 
 def softmax_gradients(
@@ -82,21 +95,33 @@ def scores(q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots) -> 
 
 
 def score_gradients(
-    q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots, d_scores: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    results = _launch(
+    q: jax.Array,
+    weights: jax.Array,
+    table: jax.Array,
+    slots: Slots,
+    d_scores: jax.Array,
+    total: jax.Array | None,
+) -> Arrays:
+    d_dots = jax.ShapeDtypeStruct((*weights.shape, slots.keys.shape[1]), q.dtype)
+    return _launch(
         gathered_scores.score_gradients,
         slots,
         q,
-        inputs={"q": q, "weights": weights, "table": table, "d_scores": d_scores},
+        inputs={
+            "is_new": slots.is_new.astype(jnp.int32),
+            "q": q,
+            "weights": weights,
+            "table": table,
+            "d_scores": d_scores,
+        },
         outputs={
             "d_q": jax.ShapeDtypeStruct(q.shape, q.dtype),
             "d_weights": jax.ShapeDtypeStruct(weights.shape, weights.dtype),
-            "d_dots": jax.ShapeDtypeStruct((*weights.shape, slots.keys.shape[1]), q.dtype),
+            "d_dots": d_dots if total is None else None,
+            "total": total,
         },
         **_whole_vectors(q),
     )
-    return results["d_q"], results["d_weights"], results["d_dots"]
 
 
 def scatter(total: jax.Array, slots: Slots, terms: Sequence[tuple[Any, Any]]) -> jax.Array:
@@ -131,7 +156,7 @@ def _whole_vectors(q: jax.Array) -> dict[str, int]:
         "SLOT_TILE": 64 if has_large_shared_memory() else 32,
         "CHANNEL_TILE": tile_size(channels, 256),
         "num_warps": 8 if heads > 64 else 4,
-        "num_stages": 3,
+        "num_stages": 5 if has_large_shared_memory() and channels <= 128 else 3,
     }
 
 

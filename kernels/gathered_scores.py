@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_dsa.kernels.launch import read_size
-from jax_dsa.kernels.tiles import load_tile, locate_heads, locate_keys, store_tile
+from jax_dsa.kernels.tiles import load_tile, locate_heads, locate_keys, places, store_tile
 
 
 @triton.jit
@@ -40,11 +40,13 @@ def scores(
 def score_gradients(
     slots: tl.tensor,
     lengths: tl.tensor,
+    is_new: tl.tensor,
     q: tl.tensor,
     weights: tl.tensor,
     table: tl.tensor,
     d_scores: tl.tensor,
     tasks: tl.tensor,
+    total: tl.tensor,
     d_q: tl.tensor,
     d_weights: tl.tensor,
     d_dots: tl.tensor,
@@ -61,6 +63,7 @@ def score_gradients(
         heads += row * HEADS
         query = load_tile(q, heads, has_head, 0, CHANNELS, CHANNEL_TILE)
         weight = tl.load(weights + heads, has_head, 0).to(tl.float32)
+        adds = tl.load(is_new + row) != 0
         d_query = tl.zeros([HEAD_TILE, CHANNEL_TILE], tl.float32)
         d_weight = tl.zeros([HEAD_TILE], tl.float32)
         for start in range(0, tl.load(lengths + row), SLOT_TILE):
@@ -71,8 +74,12 @@ def score_gradients(
             dots = tl.dot(query, key.T)
             d_weight += tl.sum(d_score * _relu(dots), 1)
             d_dot = tl.where(dots <= 0, 0, d_score * weight[:, None]).to(key.dtype)
-            store_tile(d_dots, heads, has_head, start, SLOTS, d_dot)
             d_query = tl.dot(d_dot, key, d_query)
+            if total is None:
+                store_tile(d_dots, heads, has_head, start, SLOTS, d_dot)
+            else:
+                pointers, exists = places(total, keys, has_key & adds, 0, CHANNELS, CHANNEL_TILE)
+                tl.atomic_add(pointers, tl.dot(d_dot.T, query), exists, sem="relaxed")
         store_tile(d_q, heads, has_head, 0, CHANNELS, d_query)
         tl.store(d_weights + heads, d_weight, has_head)
 

@@ -8,13 +8,15 @@ from jax_dsa.kernels.tiles import LOG2_E, load_tile, locate_heads, locate_keys, 
 
 
 @triton.jit
-def dots(
+def tile_softmax(
     slots: tl.tensor,
     lengths: tl.tensor,
-    vectors: tl.tensor,
-    table: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
     tasks: tl.tensor,
-    out: tl.tensor,
+    weights: tl.tensor,
+    lse: tl.tensor,
+    SCALE: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUPS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -23,20 +25,28 @@ def dots(
     SLOT_TILE: tl.constexpr,
     CHANNEL_TILE: tl.constexpr,
 ) -> None:
-    """A task is a tile of heads by a tile of slots."""
+    """A task is a tile of heads by a tile of slots. Each softmax is over that tile alone."""
     TILES: tl.constexpr = SLOTS // SLOT_TILE
     for task in range(tl.program_id(0), read_size(tasks), tl.num_programs(0)):
         row, group, heads, has_head = locate_heads(task // TILES, GROUPS, HEADS, HEAD_TILE)
         heads += row * (GROUPS * HEADS)
         start = task % TILES * SLOT_TILE
+        tile_lse = tl.full([HEAD_TILE], -float("inf"), tl.float32)
         if start < tl.load(lengths + row):
-            keys, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
-            sums = tl.zeros([HEAD_TILE, SLOT_TILE], tl.float32)
+            rows, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
+            logits = tl.zeros([HEAD_TILE, SLOT_TILE], tl.float32)
             for first in range(0, CHANNELS, CHANNEL_TILE):
-                vector = load_tile(vectors, heads, has_head, first, CHANNELS, CHANNEL_TILE)
-                key = load_tile(table, keys, has_key, first, CHANNELS, CHANNEL_TILE)
-                sums = tl.dot(vector, key.T, sums)
-            store_tile(out, heads, has_head, start, SLOTS, sums)
+                query = load_tile(q, heads, has_head, first, CHANNELS, CHANNEL_TILE)
+                key = load_tile(keys, rows, has_key, first, CHANNELS, CHANNEL_TILE)
+                logits = tl.dot(query, key.T, logits)
+            logits = tl.where(has_key[None, :], logits * (SCALE * LOG2_E), -float("inf"))
+            top = tl.max(logits, 1)
+            powers = tl.exp2(logits - tl.where(top == -float("inf"), 0, top)[:, None])
+            total = tl.sum(powers, 1)
+            normalizer = tl.where(total == 0, 0, 1 / total)
+            store_tile(weights, heads, has_head, start, SLOTS, powers * normalizer[:, None])
+            tile_lse = (top + tl.log2(total)) / LOG2_E
+        tl.store(lse + heads * TILES + task % TILES, tile_lse, has_head)
 
 
 @triton.jit

@@ -31,16 +31,20 @@ def launch(
 
     A grid cannot be symbolic, so each program loops over `range(tl.program_id(0), tasks,
     tl.num_programs(0))`, and reads its `sizes` with `read_size`. Arguments go by name; the
-    kernel declares its `tl.constexpr` parameters last. An output that is given as an array starts
-    with that array's contents, in its memory.
+    kernel declares its outputs after the others, and its `tl.constexpr` parameters last. An output
+    that is given as an array starts with that array's contents, in its memory, and comes first.
     """
     for name, size in sizes.items():
         if not is_symbolic_dim(size) and size > _LARGEST_SIZE:
             raise Unsupported(f"its kernels take at most 2**30 {name}, got {size}")
-    present = [name for name in kernel.arg_names if outputs.get(name) is not None]
-    updated = {name: outputs[name] for name in present if isinstance(outputs[name], jax.Array)}
+    updated = {name: x for name, x in outputs.items() if isinstance(x, jax.Array)}
     arguments = {**inputs, **{name: _size_argument(x) for name, x in sizes.items()}, **updated}
     operands = [name for name in kernel.arg_names if arguments.get(name) is not None]
+    fresh = [x for x in kernel.arg_names if outputs.get(x) is not None and x not in updated]
+    present = [*fresh, *updated]
+    # XLA hands out its buffers in this order, whatever their names.
+    if operands + fresh != sorted(operands + fresh, key=kernel.arg_names.index):
+        raise TypeError(f"{kernel.__name__} must declare {operands} before {fresh}")
     # Triton 3.9 warns unless it is told, since its default is to change.
     constants["backend_options"] = {"enable_fp_fusion": True} | constants.get("backend_options", {})
     with warnings.catch_warnings():

@@ -39,7 +39,9 @@ def assert_matches_dense(operands, counts, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"memory_budget": 60_000}, {"deterministic": True}], ids=str
+    "options",
+    [{}, {"memory_budget": 60_000}, {"memory_budget": 12_000}, {"deterministic": True}],
+    ids=str,
 )
 def test_sparse(implementation, options):
     indices = ragged_indices((2, 5), 140, 60)
@@ -53,11 +55,44 @@ def test_sparse(implementation, options):
 
 
 @pytest.mark.large
-def test_sparse_at_the_models_size(implementation):
+@pytest.mark.parametrize("index", [(64, 128), (128, 256)], ids=["the model's", "the largest"])
+def test_sparse_at_full_size(implementation, index):
     indices = ragged_indices((2, 9), 300, 200)
-    operands = operands_of(9, 200, jnp.bfloat16, (64, 128), (128, 1, 576))
+    operands = operands_of(9, 200, jnp.bfloat16, index, (128, 1, 576))
     counts = dense.counts_of(indices, 200)
     assert_matches_dense(operands, counts, indices=indices, implementation=implementation)
+
+
+def test_sparse_with_slots_far_apart_in_weight(implementation):
+    """Whole runs of slots name no key, and others hold logits far below the row's best."""
+    indices = np.full((2, 3, 520), -1)
+    indices[..., 130:250], indices[..., 400:] = np.arange(120), np.arange(120, 240)
+    operands = operands_of(3, 240, jnp.float16)
+    operands[4][:, :120] *= 8
+    counts = dense.counts_of(indices, 240)
+    assert_matches_dense(operands, counts, indices=indices, implementation=implementation)
+
+
+def test_sparse_leaks_nothing_through_padding(implementation):
+    operands = operands_of(3, 9, jnp.float16)
+    indices = np.array([[[4, -1, 5], [9, 5, 6], [-1, -1, -1]]])
+    loss = partial(jax_dsa.indexer_loss, indices=indices, implementation=implementation)
+    run = partial(jax.jit(with_gradients(loss)), cotangents=np.ones((2, 3), np.float32))
+    expected = jax.device_get(run([x.copy() for x in operands]))
+    for keys in (operands[1], operands[4]):
+        keys[:, :4] = keys[:, 7:] = np.nan
+    jax.tree.map(np.testing.assert_array_equal, run(operands), expected)
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_sparse_gives_each_gradient_alone(implementation, operand):
+    operands, indices = operands_of(5, 60, jnp.float16), ragged_indices((2, 5), 140, 60)
+
+    def total(*operands):
+        return jax_dsa.indexer_loss(*operands, indices, implementation=implementation).sum()
+
+    alone, together = (jax.jit(jax.grad(total, x))(*operands) for x in (operand, (0, 1, 2)))
+    dense.assert_close(alone, together[operand], jnp.float16)
 
 
 @pytest.mark.implementations("xla")

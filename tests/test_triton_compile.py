@@ -1,6 +1,7 @@
 """The Triton kernels compile for Hopper, with no GPU. The gate's own tests compile the gate."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +73,15 @@ def test_attention_and_the_loss_both_ways(queries, is_latent):
         jax.ShapeDtypeStruct((keys, groups, channels), jnp.bfloat16),
         jax.ShapeDtypeStruct((rows, 256), jnp.int32),
     )
+
+
+def test_a_kernel_must_declare_its_buffers_in_the_order_that_they_arrive():
+    from jax_dsa.kernels.launch import launch
+
+    kernel = SimpleNamespace(__name__="add", arg_names=["out", "total"])
+    outputs = {"out": jax.ShapeDtypeStruct((1,), jnp.float32), "total": jnp.zeros(1)}
+    with pytest.raises(TypeError, match=r"add must declare \['total'\] before \['out'\]"):
+        launch(kernel, tasks=1, inputs={}, sizes={}, outputs=outputs)
 
 
 def assert_compiles(f, *shapes):

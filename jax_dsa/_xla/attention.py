@@ -28,7 +28,7 @@ def attention(
 ) -> Arrays:
     def attend(slots: Slots, totals: Arrays, q: jax.Array, sinks: jax.Array | None) -> Any:
         logits = gathered.dots(q, merge_batch(keys), slots) * scale
-        weights, lse = masked_softmax(logits, slots.has_key[:, None, None])
+        weights, lse = gathered.masked_softmax(logits, slots.has_key[:, None, None])
         weights *= kept_from_sinks(lse, sinks)[..., None]
         out = gathered.weighted_sum(weights, merge_batch(keys if values is None else values), slots)
         return {"out": out[..., :value_dim], "lse": lse}, totals
@@ -117,16 +117,6 @@ def head_terms(
     kept = kept_from_sinks(lse, sinks)
     d_log_out = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
     return kept, d_lse - kept * d_log_out, jnp.where(lse == -jnp.inf, 0, (kept - 1) * d_log_out)
-
-
-def masked_softmax(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The softmax and log-sum-exp over the last axis: zeros and `-inf` where all is masked."""
-    logits = jnp.where(mask, logits, -jnp.inf)
-    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
-    powers = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
-    total = powers.sum(-1, keepdims=True)
-    total = jnp.where(total == 0, 1, total)
-    return powers / total, (top + jnp.log(total))[..., 0]
 
 
 def kept_from_sinks(lse: jax.Array, sinks: jax.Array | None) -> jax.Array:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_dsa._dims import Dim
-from jax_dsa._slots import Slots
+from jax_dsa._slots import Arrays, Slots
 
 SLOT_MULTIPLE = 1
+LOSS_BYTES = 8  # The temporary memory that the loss takes for each head and slot.
 
 type Term = tuple[jax.Array, jax.Array]
 
@@ -37,6 +38,12 @@ def dots(vectors: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
 def weighted_sum(weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
     """The sums over the slots of weights times keys. Padding must weigh nothing."""
     return einsum("rghk,rkgd->rghd", weights, _gather(table, slots)).astype(table.dtype)
+
+
+def mean_softmax(q: jax.Array, keys: jax.Array, slots: Slots, scale: float) -> jax.Array:
+    """The mean `[R, k]` of all heads' softmaxes. It is 0 for padding."""
+    weights, _ = masked_softmax(dots(q, keys, slots) * scale, slots.has_key[:, None, None])
+    return jnp.where(slots.has_key, weights.mean((1, 2)), 0)
 
 
 def softmax_gradients(
@@ -66,14 +73,25 @@ def scores(q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots) -> 
 
 
 def score_gradients(
-    q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots, d_scores: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradients of `q`, of `weights` and of `dots(q, table)`, given that of `scores`."""
+    q: jax.Array,
+    weights: jax.Array,
+    table: jax.Array,
+    slots: Slots,
+    d_scores: jax.Array,
+    total: jax.Array | None,
+) -> Arrays:
+    """`d_q` and `d_weights`, given the gradient of `scores`, and `total` plus that of `table`.
+
+    With no `total`, it gives `d_dots` in its place: the gradient of `dots(q, table)`.
+    """
     products, has_key = dots(q, table, slots), slots.has_key[:, None, None]
     d_scores = d_scores[:, None, None]
     d_dots = jnp.where(has_key, d_scores * weights[..., None] * jnp.heaviside(products, 0.0), 0)
     d_weights = jnp.where(has_key, d_scores * _relu(products), 0).sum(-1)
-    return weighted_sum(d_dots, table, slots), d_weights.astype(weights.dtype), d_dots
+    rows = {"d_q": weighted_sum(d_dots, table, slots), "d_weights": d_weights.astype(weights.dtype)}
+    if total is None:
+        return rows | {"d_dots": d_dots}
+    return rows | {"total": scatter(total, slots, [(d_dots, q)])}
 
 
 def head_sum(products: jax.Array, weights: jax.Array) -> jax.Array:
@@ -108,6 +126,16 @@ def ordered_scatter(total: jax.Array, slots: Slots, terms: Sequence[Term]) -> ja
     _, sums = lax.while_loop(lambda state: is_in_run(state[0]).any(), double, (jnp.int32(1), sums))
     is_last = keys != jnp.append(keys[1:], -1)
     return _add_rows(total, jnp.where(is_last, keys, -1), sums)
+
+
+def masked_softmax(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The softmax and log-sum-exp over the last axis: zeros and `-inf` where all is masked."""
+    logits = jnp.where(mask, logits, -jnp.inf)
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
+    powers = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
+    total = powers.sum(-1, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    return powers / total, (top + jnp.log(total))[..., 0]
 
 
 def _slot_sums(terms: Sequence[Term]) -> jax.Array:

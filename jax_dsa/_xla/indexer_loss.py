@@ -14,7 +14,7 @@ from jax_dsa._chunks import Span, add, chunk_sizes, even_size, for_each_span, ma
 from jax_dsa._dims import Dim
 from jax_dsa._slots import Arrays, Slots, for_each_chunk, merge_batch, padded
 from jax_dsa._xla import gathered
-from jax_dsa._xla.attention import masked_softmax
+from jax_dsa._xla.gathered import masked_softmax
 from jax_dsa._xla.indexer import tile_gradients
 from jax_dsa._xla.windows import inside
 
@@ -36,9 +36,7 @@ def sparse_loss(
     del deterministic
 
     def compare(slots: Slots, totals: Arrays, q: Any, index_q: Any, weights: Any) -> Any:
-        logits = products.dots(q, merge_batch(keys), slots) * scale
-        target = _target(logits, masked_softmax(logits, slots.has_key[:, None, None])[1])
-        target = jnp.where(slots.has_key, target, 0)
+        target = products.mean_softmax(q, merge_batch(keys), slots, scale)
         index_table = merge_batch(index_keys)[:, None]
         scores = products.scores(index_q[:, None], weights[:, None], index_table, slots)
         softmax, lse = masked_softmax(scores, slots.has_key)
@@ -49,7 +47,8 @@ def sparse_loss(
         return {name: results[name] for name in wanted}, totals
 
     heads = rows["q"].shape[2] * rows["q"].shape[3] + rows["index_q"].shape[2]
-    slot_bytes = 8 * heads + products.slot_bytes(keys) + products.slot_bytes(index_keys[:, :, None])
+    slot_bytes = products.slot_bytes(keys) + products.slot_bytes(index_keys[:, :, None])
+    slot_bytes += products.LOSS_BYTES * heads + 16
     slots = padded(indices, products.SLOT_MULTIPLE)
     return for_each_chunk(
         compare,
@@ -78,21 +77,26 @@ def sparse_loss_backward(
 ) -> Arrays:
     index_keys = index_keys[:, :, None]
     table = merge_batch(index_keys)
-    scatter = gathered.ordered_scatter if deterministic else products.scatter
 
     def differentiate(slots: Slots, totals: Arrays, q: Any, weights: Any, d_scores: Any) -> Any:
-        d_q, d_weights, d_dots = products.score_gradients(q, weights, table, slots, d_scores)
-        results = {"d_index_q": d_q[:, 0], "d_weights": d_weights[:, 0]}
+        total = totals.get("d_index_keys")
+        parts = products.score_gradients(
+            q, weights, table, slots, d_scores, None if deterministic else total
+        )
+        if deterministic and total is not None:
+            parts["total"] = gathered.ordered_scatter(total, slots, [(parts["d_dots"], q)])
+        results = {"d_index_q": parts["d_q"][:, 0], "d_weights": parts["d_weights"][:, 0]}
         return (
             {name: x for name, x in results.items() if name in wanted},
-            {name: scatter(total, slots, [(d_dots, q)]) for name, total in totals.items()},
+            {name: parts["total"] for name in totals},
         )
 
     slots = padded(indices, products.SLOT_MULTIPLE)
     d_scores = padded(slopes * d_loss[..., None], products.SLOT_MULTIPLE)
     heads, channels = index_q.shape[2:]
-    slot_bytes = 2 * heads * jnp.dtype(products.weight_dtype(table)).itemsize + 12
-    slot_bytes += 2 * (gathered if deterministic else products).slot_bytes(table)
+    slot_bytes = 2 * (gathered if deterministic else products).slot_bytes(table) + 12
+    if products is gathered or deterministic or "d_index_keys" not in wanted:
+        slot_bytes += products.LOSS_BYTES * heads  # For `d_dots`, which the kernel otherwise skips.
     results = for_each_chunk(
         differentiate,
         slots,
