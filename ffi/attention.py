@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_dsa._dims import ceil_div, is_symbolic_dim
+from jax_dsa._dims import Dim, ceil_div, is_symbolic_dim
 from jax_dsa._errors import Unsupported
 from jax_dsa._gpu import multiprocessors
 from jax_dsa._slots import Arrays, Split, merge_batch, split_rows
@@ -33,11 +33,7 @@ def attention(
     _check_call(q, values, value_dim)
     entries, queries, _groups, heads, _channels = q.shape
     rows = entries * queries
-    tasks = rows * ceil_div(heads, _TILE)
-    split = split_rows(indices, keys.shape[1], _TILE, tasks, multiprocessors())
-    if split.parts == 2 and indices.shape[-1] <= 8 * _TILE and heads > _TILE // 2:
-        # Two short parts cost more to merge than they save. The kernel then splits the heads.
-        split = Split(split.indices.reshape(rows, -1), None, 1)
+    split = _split(indices, keys.shape[1], rows, heads)
     load("sparse_mla", "cuda")
     results = [
         jax.ShapeDtypeStruct(shape, dtype)
@@ -71,7 +67,7 @@ def attention_backward(
     _check_call(q, values, value_dim)
     if deterministic:
         raise Unsupported("it adds to the keys in no fixed order, so it is not deterministic")
-    whole_rows = split_rows(indices, keys.shape[1], _TILE, tasks=1, workers=1)
+    whole_rows = split_rows(indices, keys.shape[1], _TILE, tasks=1, workers=0)
     load("sparse_mla_backward", "cuda")
     kept, d_common, d_sinks = head_terms(sinks, out, lse, d_out, d_lse)
     results = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(keys.shape, jnp.float32)
@@ -93,6 +89,19 @@ def _check_call(q: jax.Array, values: jax.Array | None, value_dim: int) -> None:
         )
     if q.dtype.itemsize != 2 or is_symbolic_dim(heads):
         raise Unsupported(f"q must be bfloat16 or float16 with static heads, got {jax.typeof(q)}")
+
+
+def _split(indices: jax.Array, keys: Dim, rows: Dim, heads: int) -> Split:
+    def for_tasks_of(task_heads: int) -> Split:
+        tasks = rows * ceil_div(heads, task_heads)
+        return split_rows(indices, keys, _TILE, tasks, multiprocessors())
+
+    split = for_tasks_of(_TILE)
+    # Half the heads over twice the slots leave half as much to merge, but take more products.
+    # Those are to spare if few heads share each key, or if a part is a single tile.
+    if split.parts % 2 == 0 and (heads <= _TILE or split.indices.shape[1] == _TILE):
+        return for_tasks_of(_TILE // 2)
+    return split
 
 
 def _inputs(q: jax.Array, keys: jax.Array, split: Split) -> list[jax.Array]:

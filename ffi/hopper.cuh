@@ -204,6 +204,9 @@ __device__ inline void copy_or_zero(uint32_t to, const void* from, bool is_prese
                : "memory");
 }
 
+// Waits for all the copies that this thread has started.
+__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // The copy engine's copies take an L2 policy. `cp.async` must not: ptxas 13.0 can miscompile that.
 __device__ inline uint64_t cache_policy(bool is_read_once) {
   uint64_t early, normal;
@@ -333,11 +336,13 @@ __device__ inline uint64_t describe_strip(uint32_t address) {
 #define DSA_8(x, i)                                                                           \
   "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), \
       "+f"(x[i + 6]), "+f"(x[i + 7])
-#define DSA_32(x, i) DSA_8(x, i), DSA_8(x, i + 8), DSA_8(x, i + 16), DSA_8(x, i + 24)
+#define DSA_16(x, i) DSA_8(x, i), DSA_8(x, i + 8)
+#define DSA_32(x, i) DSA_16(x, i), DSA_16(x, i + 16)
 #define DSA_128(x) DSA_32(x, 0), DSA_32(x, 32), DSA_32(x, 64), DSA_32(x, 96)
 #define DSA_TEN(n)                                                                                 \
   "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n \
   "9, "
+#define DSA_FIRST_16 "{" DSA_TEN() "%10, %11, %12, %13, %14, %15}"
 #define DSA_FIRST_30 DSA_TEN() DSA_TEN(1) DSA_TEN(2)
 #define DSA_FIRST_32 "{" DSA_FIRST_30 "%30, %31}"
 #define DSA_FIRST_128                                                                           \
@@ -369,6 +374,13 @@ __device__ inline void multiply_transposed(float (&c)[32], uint64_t a, uint64_t 
               DSA_32(c, 0) : "l"(a), "l"(b), "r"(+adds))
 }
 
+// The same for c[64, 32] and b[32, 16]. With `kTransposesA`, a is [16, 64].
+template <typename Element, bool kTransposesA = false>
+__device__ inline void multiply_transposed(float (&c)[16], uint64_t a, uint64_t b, bool adds) {
+  DSA_PRODUCT("m64n32k16", "%18", DSA_FIRST_16 ", %16, %17, adds, 1, 1, %19, 0",
+              DSA_16(c, 0) : "l"(a), "l"(b), "r"(+adds), "n"(+kTransposesA))
+}
+
 // Starts c[64, 64] = a[64, 16] b[16, 64], plus c if `adds`. With `kTransposesA`, a is [16, 64].
 template <typename Element, bool kTransposesA = false>
 __device__ inline void multiply(float (&c)[32], uint64_t a, uint64_t b, bool adds) {
@@ -397,6 +409,20 @@ template <typename Element, int kCount>
 __device__ inline void store_panel(uint32_t panels, const float (&c)[kCount]) {
 #pragma unroll
   for (int step = 0; step < kCount / 8; ++step) store_columns<Element>(panels, c, step);
+}
+
+// Rounds a result, and stores its columns as the first rows of a panel.
+template <typename Element, int kCount>
+__device__ inline void store_transposed(uint32_t panel, const float (&c)[kCount]) {
+  const uint32_t to = panel + swizzled(lane() / 16 * 8 + lane() % 8, 2 * warp() + lane() / 8 % 2);
+#pragma unroll
+  for (int i = 0; i < kCount; i += 8) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     to + i / 8 * kStepBytes),
+                 "r"(pack<Element>(c[i], c[i + 1])), "r"(pack<Element>(c[i + 2], c[i + 3])),
+                 "r"(pack<Element>(c[i + 4], c[i + 5])), "r"(pack<Element>(c[i + 6], c[i + 7]))
+                 : "memory");
+  }
 }
 
 }  // namespace jax_dsa::hopper

@@ -25,7 +25,9 @@ inline cudaError_t set_pace(Problem& problem, int channels, cudaStream_t stream)
   return cudaMemsetAsync(count, 0, sizeof(finished_tasks), stream);
 }
 
-__device__ inline void report_finished_task() { atomicAdd(&finished_tasks, 1); }
+__device__ inline void report_finished_task(const Problem& problem) {
+  if (problem.polls_per_tile) atomicAdd(&finished_tasks, 1);
+}
 
 // Waits until all but an eighth of the blocks have finished the round before `task`.
 __device__ inline void keep_pace(const Problem& problem, uint32_t task) {

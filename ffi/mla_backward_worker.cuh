@@ -34,7 +34,7 @@ struct Worker {
         slots = next;
       }
       sync_threads(kBlockBarrier, kThreads);
-      if (kRole == 2 && thread() % kWarpgroup == 0) report_finished_task();
+      if (kRole == 2 && thread() % kWarpgroup == 0) report_finished_task(problem);
       forget(task);
       write_d_q();
     }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "mla_scorer.cuh"
+#include "mla_short_kernel.cuh"
 #include "mla_summer.cuh"
 
 namespace jax_dsa::mla {
@@ -42,6 +43,10 @@ cudaError_t launch(Problem problem, cudaStream_t stream) {
     const uint32_t head_tiles = (problem.heads - 1) / heads + 1;
     if (uint64_t{rows} * head_tiles > processors) break;
     problem.task_heads = heads, problem.head_tiles = head_tiles, problem.tasks = rows * head_tiles;
+  }
+  if (problem.task_heads <= kShortHeads && problem.tiles <= kShortTiles) {
+    return problem.tiles == 1 ? launch_short<ShortTask<Element, kHasTail, 1>>(problem, stream)
+                              : launch_short<ShortTask<Element, kHasTail, 2>>(problem, stream);
   }
   return launch_resident(sparse_mla<Element, kHasTail>, problem, kSharedBytes, 1, stream);
 }

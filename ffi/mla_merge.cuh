@@ -22,13 +22,6 @@ constexpr int kMergeThreads = 256;
 constexpr int kHeadPieces = kValueBytes / sizeof(uint4);
 constexpr int kBatch = 4;  // The parts whose loads a thread has in flight.
 
-template <int kLanes, typename Combine>
-__device__ inline float across(float x, Combine combine) {
-#pragma unroll
-  for (int step = 32 / kLanes; step < 32; step *= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
-  return x;
-}
-
 // `kLanes` threads of a warp sum eight channels of one head.
 template <typename Element, int kLanes>
 __global__ __launch_bounds__(kMergeThreads) void merge_parts(const Merge merge, uint32_t pieces) {
@@ -55,7 +48,7 @@ __global__ __launch_bounds__(kMergeThreads) void merge_parts(const Merge merge, 
     }
 #pragma unroll
     for (float logit : logits) new_top = fmaxf(new_top, logit);
-    new_top = across<kLanes>(new_top, [](float a, float b) { return fmaxf(a, b); });
+    new_top = across<kWarpPieces, 32>(new_top, fmaxf);
     const float decay = __expf(top - new_top);
     top = new_top, total *= decay;
 #pragma unroll
@@ -72,11 +65,10 @@ __global__ __launch_bounds__(kMergeThreads) void merge_parts(const Merge merge, 
       }
     }
   }
-  const auto add = [](float a, float b) { return a + b; };
-  total = across<kLanes>(total, add);
+  total = across<kWarpPieces, 32>(total, __fadd_rn);
   const float normalizer = total == 0 ? 0 : __fdividef(1, total + __expf(sink - top));
 #pragma unroll
-  for (float& sum : sums) sum = across<kLanes>(sum, add) * normalizer;
+  for (float& sum : sums) sum = across<kWarpPieces, 32>(sum, __fadd_rn) * normalizer;
   if (lane) return;
   if (piece % kHeadPieces == 0) merge.lse[place] = top + __logf(total);
   reinterpret_cast<uint4*>(merge.out)[piece] = {

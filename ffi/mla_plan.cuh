@@ -80,6 +80,14 @@ __device__ inline uint32_t dealt_head(uint32_t row) { return row % 16 * 4 + row 
 // A warp copies 16 rows of a panel in four steps, with eight lanes to a row.
 __device__ inline uint32_t copied_row(int step) { return warp() * 16 + lane() / 8 + 4 * step; }
 
+// Combines `x` over every `kStride`-th lane, within each `kWidth` lanes of a warp.
+template <int kStride, int kWidth>
+__device__ inline float across(float x, float (&combine)(float, float)) {
+#pragma unroll
+  for (int step = kStride; step < kWidth; step *= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}
+
 // Sets the columns of a tile whose slots name no key. Lane i holds the slots 2i and 2i + 1.
 __device__ inline void mask(float (&x)[32], int2 pair, uint32_t keys, float fill) {
   uint32_t present[2] = {__ballot_sync(~0u, uint32_t(pair.x) < keys),

@@ -117,7 +117,8 @@ def split_rows(indices: jax.Array, keys: Dim, tile: int, tasks: Dim, workers: in
     indices = padded(merge_batch(indices), parts * part_tiles * tile)
     indices = indices.reshape(indices.shape[0] * parts, part_tiles * tile)
     # Finding the lengths takes a launch, which a few short parts cannot win back.
-    if part_tiles == 1 or (parts > 1 and part_tiles <= 8):
+    are_few = not is_symbolic_dim(tasks) and tasks <= workers
+    if part_tiles == 1 or (are_few and part_tiles <= 8):
         return Split(indices, None, parts)
     return Split(indices, row_lengths((indices >= 0) & (indices < _int32(keys))), parts)
 

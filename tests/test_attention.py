@@ -96,6 +96,17 @@ def test_few_queries_split_their_slots_and_heads(queries, heads, k):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "channels"), [(BF16, 512), (F16, 576)])
+@pytest.mark.parametrize(
+    ("queries", "heads", "k"),
+    [(3, 70, 64), (30, 50, 100), (1, 5, 300), (8, 64, 512)],
+    ids=["one tile", "two tiles", "parts of one tile", "parts of two tiles"],
+)
+def test_short_rows(queries, heads, k, dtype, channels):
+    assert_mla("native", (2, queries), (2, 150), heads, k, dtype, channels)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("heads", [4, 65])
 def test_blocks_keep_pace_over_more_keys_than_the_cache_holds(heads):
     indices = ragged_indices((280,), 130, 20_000)
