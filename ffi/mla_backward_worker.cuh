@@ -19,18 +19,22 @@ struct Worker {
 
   __device__ void run() {
     for (; task < problem.tasks; task += gridDim.x) {
-      if (kRole == 2 && warp() == 0) keep_pace(problem, task);
       int2 slots = read_slots(0);
       start_task();
       gather(slots);
+      if (kRole == 2 && warp() == 0) keep_pace(problem, task);
       for (int tile = 0, tiles = problem.tiles_of(task); tile < tiles; ++tile, phase ^= 1) {
         if constexpr (kRole < 2) differentiate(slots);
         sync_threads(kBlockBarrier, kThreads);
         const int2 next = read_slots(min(tile + 1, tiles - 1));
         add_to_queries();
+        add_to_keys(kRole, slots);  // The additions take longest, so some start at once.
         sync_threads(kBlockBarrier, kThreads);
         if (tile + 1 < tiles) gather(next);
-        add_to_keys(slots);
+#pragma unroll
+        for (int i = panel_after(kRole); i < L::kKeyPanels; i = panel_after(i)) {
+          add_to_keys(i, slots);
+        }
         slots = next;
       }
       sync_threads(kBlockBarrier, kThreads);
@@ -209,25 +213,22 @@ struct Worker {
     for (auto& part : d_q) pin(part);
   }
 
-  // The role that adds the keys' panel `i`.
-  __device__ static constexpr int adder_of(int i) {
-    if (kSides == 2) return i == 4 ? 1 : i < 2 ? i : 2;
-    return i < 3 ? 2 : i % 2;
-  }
+  // The roles add to the keys' first three panels in turn, and to the others in reverse, since role
+  // 2 has no softmax to find.
+  __device__ static constexpr int panel_after(int i) { return i < 3 ? 5 - i : i + 3; }
 
   // A thread adds four neighbours at once, so channel 8a + 2b + c of every 16 goes to 4b + 2a + c.
-  __device__ void add_to_keys(int2 slots) const {
-#pragma unroll
-    for (int i = 0; i < L::kKeyPanels; ++i) {
-      if (adder_of(i) != kRole) continue;
-      float x[32];
-      multiply_heads(x, i);
-      float* channels = problem.d_kv + first_key() * kChannels + L::channel_panel(i) * kPanelSide;
-#pragma unroll
-      for (int row = 0; row < 2; ++row) add_rows(channels + lane() % 8 * 4, x, row, slots);
+  __device__ void add_to_keys(int key_panel, int2 slots) const {
+    float x[32];
+    multiply_heads(x, key_panel);
+    if (panel_after(key_panel) >= L::kKeyPanels) {
+      if (lane() == 0) arrive(L::spent());
+      if (kSides == 2 && lane() == 0) arrive_in_cluster(in_partner(L::spent()));
     }
-    if (lane() == 0) arrive(L::spent());
-    if (kSides == 2 && lane() == 0) arrive_in_cluster(in_partner(L::spent()));
+    float* channels =
+        problem.d_kv + first_key() * kChannels + L::channel_panel(key_panel) * kPanelSide;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) add_rows(channels + lane() % 8 * 4, x, row, slots);
   }
 
   // Neighbouring rows trade halves of 32 channels, so that eight lanes add a whole line to a key.

@@ -15,6 +15,11 @@ constexpr int kShortThreads = 4 * kWarpgroup;
 constexpr int kShortHeads = 32;
 constexpr int kShortTiles = 2;
 
+template <typename T>
+struct alignas(16) Four {
+  T at[4];
+};
+
 template <typename Element, bool kHasTail, int kTiles>
 class ShortTask {
   static constexpr int kPanels = kValuePanels + kHasTail, kRowBytes = kPanels * kPanelRowBytes;
@@ -54,8 +59,9 @@ class ShortTask {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       keys[tile] = __ldg(indices + tile * kTile + copied);
-      weighed[tile] = __ldg(reinterpret_cast<const uint4*>(indices + tile * kTile) + head_lane);
+      own_keys[tile] = reinterpret_cast<const Four<uint32_t>*>(indices + tile * kTile)[head_lane];
     }
+    if (problem.sinks && own_head < heads) sink = __ldg(problem.sinks + own_place());
     if (copied < kShortHeads) {
       const size_t first = size_t{row / problem.splits} * problem.heads + first_head;
       copy_row(shared.vectors, problem.q + first * kRowBytes, copied, heads);
@@ -101,12 +107,12 @@ class ShortTask {
     float x[kTiles][4], top = -FLT_MAX, total = 0;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const float4 logits =
-          reinterpret_cast<float4*>(shared.logits[own_head])[tile * 16 + head_lane];
+      const auto logits =
+          reinterpret_cast<Four<float>*>(shared.logits[own_head] + tile * kTile)[head_lane];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool is_present = (&weighed[tile].x)[i] < problem.keys;
-        x[tile][i] = is_present ? (&logits.x)[i] * problem.scale_log2 : -INFINITY;
+        const bool is_present = own_keys[tile].at[i] < problem.keys;
+        x[tile][i] = is_present ? logits.at[i] * problem.scale_log2 : -INFINITY;
         top = fmaxf(top, x[tile][i]);
       }
     }
@@ -117,12 +123,10 @@ class ShortTask {
       for (float& logit : four) total += logit = fast_exp2(logit - top);
     }
     total = across<1, kHeadLanes>(total, __fadd_rn);
-    float sink = 0;
-    if (own_head < heads) {
-      if (head_lane == 0) problem.lse[own_place()] = (top + __log2f(total)) * (1 / kLog2E);
-      if (problem.sinks) sink = fast_exp2(__ldg(problem.sinks + own_place()) * kLog2E - top);
+    if (own_head < heads && head_lane == 0) {
+      problem.lse[own_place()] = (top + __log2f(total)) * (1 / kLog2E);
     }
-    const float share = total == 0 ? 0 : __fdividef(1, total + sink);
+    const float share = total == 0 ? 0 : __fdividef(1, total + fast_exp2(sink * kLog2E - top));
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       char* piece = shared.weights[tile] + swizzled(own_head, head_lane / 2);
@@ -178,7 +182,8 @@ class ShortTask {
   const uint32_t heads = problem.count_heads(first_head);
   const uint32_t own_head = threadIdx.x / kHeadLanes, head_lane = threadIdx.x % kHeadLanes;
   const uint32_t copied = threadIdx.x / 8;  // The row of a panel that this thread fills.
-  uint4 weighed[kTiles];                    // The indices of the slots that this thread weighs.
+  Four<uint32_t> own_keys[kTiles];          // Those that this thread weighs.
+  float sink = -INFINITY;
 };
 
 template <typename Task>
