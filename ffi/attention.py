@@ -67,7 +67,7 @@ def attention_backward(
     _check_call(q, values, value_dim)
     if deterministic:
         raise Unsupported("it adds to the keys in no fixed order, so it is not deterministic")
-    whole_rows = split_rows(indices, keys.shape[1], _TILE, tasks=1, workers=0)
+    whole_rows = split_rows(indices, keys.shape[1], _TILE, tasks=1, workers=0)  # None is idle.
     load("sparse_mla_backward", "cuda")
     kept, d_common, d_sinks = head_terms(sinks, out, lse, d_out, d_lse)
     results = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(keys.shape, jnp.float32)

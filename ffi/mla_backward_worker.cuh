@@ -213,8 +213,8 @@ struct Worker {
     for (auto& part : d_q) pin(part);
   }
 
-  // The roles add to the keys' first three panels in turn, and to the others in reverse, since role
-  // 2 has no softmax to find.
+  // The roles take the keys' panels 0, 5, 8 and 1, 4, 7 and 2, 3, 6. Where there are fewer, role 2
+  // is the last to lose one, since it has no softmax to find.
   __device__ static constexpr int panel_after(int i) { return i < 3 ? 5 - i : i + 3; }
 
   // A thread adds four neighbours at once, so channel 8a + 2b + c of every 16 goes to 4b + 2a + c.

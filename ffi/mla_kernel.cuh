@@ -44,6 +44,7 @@ cudaError_t launch(Problem problem, cudaStream_t stream) {
     if (uint64_t{rows} * head_tiles > processors) break;
     problem.task_heads = heads, problem.head_tiles = head_tiles, problem.tasks = rows * head_tiles;
   }
+  // Tasks have so few heads only if each gets a multiprocessor.
   if (problem.task_heads <= kShortHeads && problem.tiles <= kShortTiles) {
     return problem.tiles == 1 ? launch_short<ShortTask<Element, kHasTail, 1>>(problem, stream)
                               : launch_short<ShortTask<Element, kHasTail, 2>>(problem, stream);

@@ -20,7 +20,7 @@ from jax_dsa.kernels.launch import launch
 from jax_dsa.kernels.tiles import check_vectors, has_large_shared_memory, tile_size
 
 SLOT_MULTIPLE = 128
-LOSS_BYTES = 2
+SOFTMAX_BYTES = 2
 
 
 def slot_bytes(table: jax.Array) -> int:
@@ -150,13 +150,15 @@ def _whole_vectors(q: jax.Array) -> dict[str, int]:
         raise Unsupported(
             f"its kernels take an indexer of 128 heads by 256 channels, got {heads} by {channels}"
         )
+    has_room = has_large_shared_memory()
+    is_largest = heads > 64 and channels > 128  # Its sums nearly fill Blackwell's tensor memory.
     return {
         "row_tiles": 1,
         "HEAD_TILE": tile_size(heads, 128),
-        "SLOT_TILE": 64 if has_large_shared_memory() else 32,
+        "SLOT_TILE": 64 if has_room and not is_largest else 32,
         "CHANNEL_TILE": tile_size(channels, 256),
         "num_warps": 8 if heads > 64 else 4,
-        "num_stages": 5 if has_large_shared_memory() and channels <= 128 else 3,
+        "num_stages": 5 if has_room and channels <= 128 else 3,
     }
 
 

@@ -31,8 +31,8 @@ def launch(
 
     A grid cannot be symbolic, so each program loops over `range(tl.program_id(0), tasks,
     tl.num_programs(0))`, and reads its `sizes` with `read_size`. Arguments go by name; the
-    kernel declares its outputs after the others, and its `tl.constexpr` parameters last. An output
-    that is given as an array starts with that array's contents, in its memory, and comes first.
+    kernel declares its `tl.constexpr` parameters last, and its fresh outputs just before those. An
+    output that is given as an array is not fresh: it has that array's contents and memory.
     """
     for name, size in sizes.items():
         if not is_symbolic_dim(size) and size > _LARGEST_SIZE:

@@ -15,7 +15,7 @@ from jax_dsa._dims import Dim
 from jax_dsa._slots import Arrays, Slots
 
 SLOT_MULTIPLE = 1
-LOSS_BYTES = 8  # The temporary memory that the loss takes for each head and slot.
+SOFTMAX_BYTES = 8  # The temporary memory that a softmax takes for each head and slot.
 
 type Term = tuple[jax.Array, jax.Array]
 

@@ -48,7 +48,7 @@ def sparse_loss(
 
     heads = rows["q"].shape[2] * rows["q"].shape[3] + rows["index_q"].shape[2]
     slot_bytes = products.slot_bytes(keys) + products.slot_bytes(index_keys[:, :, None])
-    slot_bytes += products.LOSS_BYTES * heads + 16
+    slot_bytes += products.SOFTMAX_BYTES * heads + 16  # And its key, score, target and slope.
     slots = padded(indices, products.SLOT_MULTIPLE)
     return for_each_chunk(
         compare,
@@ -95,8 +95,9 @@ def sparse_loss_backward(
     d_scores = padded(slopes * d_loss[..., None], products.SLOT_MULTIPLE)
     heads, channels = index_q.shape[2:]
     slot_bytes = 2 * (gathered if deterministic else products).slot_bytes(table) + 12
-    if products is gathered or deterministic or "d_index_keys" not in wanted:
-        slot_bytes += products.LOSS_BYTES * heads  # For `d_dots`, which the kernel otherwise skips.
+    skips_d_dots = products is not gathered and "d_index_keys" in wanted and not deterministic
+    if not skips_d_dots:
+        slot_bytes += 2 * heads * jnp.dtype(products.weight_dtype(table)).itemsize
     results = for_each_chunk(
         differentiate,
         slots,
