@@ -96,10 +96,10 @@ __device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// Named barriers.
+// Named barriers. Unlike `bar.sync`, `barrier.sync` lets warps wait at different instructions.
 
 __device__ inline void sync_threads(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 __device__ inline void pass_threads(int name, int threads) {
