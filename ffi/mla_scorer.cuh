@@ -23,8 +23,7 @@ struct Softmax {
       float top = -FLT_MAX;
 #pragma unroll
       for (int i = 2 * head; i < 32; i += 4) top = fmaxf(top, fmaxf(x[i], x[i + 1]));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+      top = across<1, 4>(top, fmaxf);
       if (top <= reference[head] + kSlack) top = reference[head];
       decay[head] = fast_exp2(reference[head] - top);
       reference[head] = top;
@@ -41,8 +40,7 @@ struct Softmax {
   __device__ void finish(const Problem& problem, uint32_t task, float (&x)[32], float (&decay)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float sum = total[i] + __shfl_xor_sync(~0u, total[i], 1);
-      sum += __shfl_xor_sync(~0u, sum, 2);
+      const float sum = across<1, 4>(total[i], __fadd_rn);
       const uint32_t first = problem.first_head(task), head = dealt_head(result_row(i));
       float sink = 0;
       if (head < problem.count_heads(first)) {
