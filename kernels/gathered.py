@@ -21,6 +21,7 @@ from jax_dsa.kernels.tiles import check_vectors, has_large_shared_memory, tile_s
 
 SLOT_MULTIPLE = 128
 SOFTMAX_BYTES = 2
+FUSES_TOTAL = True
 
 
 def slot_bytes(table: jax.Array) -> int:

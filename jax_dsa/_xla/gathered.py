@@ -16,6 +16,7 @@ from jax_dsa._slots import Arrays, Slots
 
 SLOT_MULTIPLE = 1
 SOFTMAX_BYTES = 8  # The temporary memory that a softmax takes for each head and slot.
+FUSES_TOTAL = False  # Whether `score_gradients` adds to a `total` without holding `d_dots`.
 
 type Term = tuple[jax.Array, jax.Array]
 

@@ -95,7 +95,7 @@ def sparse_loss_backward(
     d_scores = padded(slopes * d_loss[..., None], products.SLOT_MULTIPLE)
     heads, channels = index_q.shape[2:]
     slot_bytes = 2 * (gathered if deterministic else products).slot_bytes(table) + 12
-    skips_d_dots = products is not gathered and "d_index_keys" in wanted and not deterministic
+    skips_d_dots = products.FUSES_TOTAL and "d_index_keys" in wanted and not deterministic
     if not skips_d_dots:
         slot_bytes += 2 * heads * jnp.dtype(products.weight_dtype(table)).itemsize
     results = for_each_chunk(
