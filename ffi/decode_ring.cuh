@@ -32,12 +32,12 @@ struct alignas(1024) Ring {
   // The scoring warps call this, while the filling warp works out its share.
   __device__ void init(const Problem& problem) {
     if (threadIdx.x < kStages) {
-      hopper::init_barrier(filled({int(threadIdx.x)}), 1);
-      hopper::init_barrier(drained({int(threadIdx.x)}), hopper::kWarpgroup / 32);
+      hopper::init_barrier(filled({int(threadIdx.x)}), hopper::kWarpArrivals);
+      hopper::init_barrier(drained({int(threadIdx.x)}), hopper::kWarpgroupArrivals);
       hopper::publish_to_products();
     } else if (threadIdx.x == 32) {
       hopper::init_barrier(hopper::shared_address(&job_posted), 1);
-      hopper::init_barrier(hopper::shared_address(&job_taken), hopper::kWarpgroup / 32);
+      hopper::init_barrier(hopper::shared_address(&job_taken), hopper::kWarpgroupArrivals);
     } else if (threadIdx.x == 64 && !kFp4) {
       hopper::prefetch_map(problem.key_map);
     }
@@ -72,6 +72,7 @@ struct alignas(1024) Ring {
           if (tile == own_tile) copy(problem, run, own_key, at, policy);
           __syncwarp();
           if (lane == 0) hopper::arrive_expecting(filled(at), kTileKeys * (kKeyBytes + 4));
+          if (lane > 0 && lane < hopper::kWarpArrivals) hopper::arrive(filled(at));
         }
       }
     });

@@ -136,7 +136,16 @@ __device__ inline void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// One lane arrives for its whole warp, after `__syncwarp`. racecheck does not follow that order, so
+// it needs a build in which every lane arrives for itself.
+#ifndef JAX_DSA_EVERY_LANE_ARRIVES
+#define JAX_DSA_EVERY_LANE_ARRIVES 0
+#endif
+constexpr int kWarpArrivals = JAX_DSA_EVERY_LANE_ARRIVES ? 32 : 1;
+constexpr int kWarpgroupArrivals = 4 * kWarpArrivals;
+
 __device__ inline void arrive_as_warp(uint32_t barrier) {
+  if constexpr (kWarpArrivals > 1) return arrive(barrier);
   __syncwarp();
   asm volatile(
       "{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(

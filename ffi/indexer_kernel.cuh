@@ -29,8 +29,8 @@ __global__ __launch_bounds__(kThreads,
       for (uint64_t& loaded : stages) init_barrier(shared_address(&loaded), 1);
     }
     for (auto& step : shared.ring.steps) {
-      init_barrier(shared_address(&step.filled), kScoringThreads / 32);
-      init_barrier(shared_address(&step.drained), kWarpgroup / 32);
+      init_barrier(shared_address(&step.filled), 2 * kWarpgroupArrivals);
+      init_barrier(shared_address(&step.drained), kWarpgroupArrivals);
     }
     publish_to_products();
   }
