@@ -16,7 +16,7 @@ import jax
 import jaxlib.version
 
 from jax_dsa._errors import Unavailable
-from jax_dsa.ffi._libraries import Library
+from jax_dsa.ffi._libraries import SOURCES, Library
 
 _COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-shared")
 _AHEAD_OF_TIME = "or build ahead of time with `python -m jax_dsa build` on a machine that has one"
@@ -90,7 +90,8 @@ def find_compilers(platform: str) -> list[Compiler]:
 
 def compile_library(build: Build, compiler: Compiler, output: Path, *extra_flags: str) -> str:
     """Compiles a shared library, and returns what the compiler printed."""
-    command = [*compiler.command, *build.flags(), *extra_flags, "-isystem", jax.ffi.include_dir()]
+    command = [*compiler.command, *build.flags(), *extra_flags]
+    command += ["-I", str(SOURCES), "-isystem", jax.ffi.include_dir()]
     if sys.platform == "linux":
         # With only its handlers visible, a library shares no state with any other in the process.
         symbols = "".join(f"{symbol}; " for symbol in build.library.targets.values())

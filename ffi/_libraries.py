@@ -9,6 +9,8 @@ from jax_dsa._errors import Unsupported
 
 ARCHITECTURES = ("80", "89", "90", "100", "103", "120", "121")
 
+SOURCES = Path(__file__).parent / "csrc"
+
 _LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 
@@ -35,12 +37,13 @@ class Library:
         return Path(__file__).parent / self.source
 
     def sources(self) -> list[Path]:
-        """The source file, and the headers beside it that it includes at any depth."""
+        """The source file, and the project's headers that it includes at any depth."""
         found = [self.path.resolve()]
         for path in found:
             for name in _LOCAL_INCLUDE.findall(path.read_text(encoding="utf-8")):
-                header = (path.parent / name).resolve()
-                if header.is_file() and header not in found:
+                places = ((folder / name).resolve() for folder in (path.parent, SOURCES))
+                header = next(filter(Path.is_file, places), None)
+                if header and header not in found:
                     found.append(header)
         return found
 
