@@ -21,7 +21,7 @@ class Library:
     Attributes:
         name: What launchers ask for. It is unique on each platform.
         platform: "cpu" or "cuda".
-        source: The file to compile, relative to this folder.
+        source: The file to compile, relative to `SOURCES`.
         targets: The C symbol of each FFI target. Target names are stored in users' exports.
         architectures: What nvcc compiles it for, such as "90", or "90a" for that chip alone.
     """
@@ -34,7 +34,7 @@ class Library:
 
     @property
     def path(self) -> Path:
-        return Path(__file__).parent / self.source
+        return SOURCES / self.source
 
     def sources(self) -> list[Path]:
         """The source file, and the project's headers that it includes at any depth."""
@@ -64,6 +64,7 @@ class Library:
 
 
 _TOP_K = {"jax_dsa_top_k_v1": "JaxDsaTopKV1"}
+_DECODE = {"jax_dsa_decode_v1": "JaxDsaDecodeV1"}
 _INDEXER = {
     "jax_dsa_indexer_scores_v1": "JaxDsaIndexerScoresV1",
     "jax_dsa_indexer_top_k_v1": "JaxDsaIndexerTopKV1",
@@ -73,12 +74,14 @@ _MLA_BACKWARD = {"jax_dsa_sparse_mla_backward_v1": "JaxDsaSparseMlaBackwardV1"}
 _HOPPER = ("90a",)
 
 LIBRARIES = (
-    Library("top_k", "cpu", "top_k_cpu.cc", _TOP_K),
-    Library("top_k", "cuda", "top_k.cu", _TOP_K, ARCHITECTURES),
-    Library("decode", "cuda", "decode.cu", {"jax_dsa_decode_v1": "JaxDsaDecodeV1"}, _HOPPER),
-    Library("indexer", "cuda", "indexer.cu", _INDEXER, _HOPPER),
-    Library("sparse_mla", "cuda", "sparse_mla.cu", _MLA, _HOPPER),
-    Library("sparse_mla_backward", "cuda", "sparse_mla_backward.cu", _MLA_BACKWARD, _HOPPER),
+    Library("top_k", "cpu", "top_k/cpu_handler.cc", _TOP_K),
+    Library("top_k", "cuda", "top_k/handler.cu", _TOP_K, ARCHITECTURES),
+    Library("decode", "cuda", "sm90/indexer_decode/handler.cu", _DECODE, _HOPPER),
+    Library("indexer", "cuda", "sm90/indexer_prefill/handler.cu", _INDEXER, _HOPPER),
+    Library("sparse_mla", "cuda", "sm90/attention_forward/handler.cu", _MLA, _HOPPER),
+    Library(
+        "sparse_mla_backward", "cuda", "sm90/attention_backward/handler.cu", _MLA_BACKWARD, _HOPPER
+    ),
 )
 
 

@@ -1,0 +1,68 @@
+// What the warpgroups of the backward pass agree on: the problem, and shared memory.
+
+#pragma once
+
+#include "sm90/attention_common/problem.cuh"
+
+namespace jax_dsa::mla::backward {
+
+struct Problem : mla::Problem {
+  const char* d_out;      // As out.
+  const float* kept;      // As lse: the share of the softmax that the sinks leave to keys.
+  const float* d_common;  // As lse: what the gradient of every weight has added to it.
+  char* d_q;              // As q.
+  float* d_kv;            // As kv, with the channels in the order that `add_to_keys` gives.
+  float scale;
+  int polls_per_tile = 0;  // How long a block may wait for the others.
+};
+
+// Shared memory, in panels. Of the two sides, 0 is the block's own heads and 1 its partner's.
+template <bool kHasTail, int kSides>
+struct Layout {
+  static constexpr int kOwnPanels = kValuePanels / kSides;  // Of each side, and of the keys.
+  static constexpr int kQueryPanels = kValuePanels + kHasTail, kKeyPanels = kOwnPanels + kHasTail;
+  static constexpr int kBytes = 28 * kPanelBytes + 4 * sizeof(uint64_t);
+
+  __device__ static uint32_t panel(int i) { return shared_base() + i * kPanelBytes; }
+
+  // These run through each side's value channels, and then the tail of side 0.
+  __device__ static uint32_t q(int i) { return panel(i); }
+  __device__ static uint32_t d_out(int i) { return panel(9 + i); }
+  __device__ static constexpr int side_of(int i) { return i / kOwnPanels % kSides; }
+  __device__ static constexpr int key_panel_of(int i) {
+    return i < kValuePanels ? i % kOwnPanels : kOwnPanels;
+  }
+
+  __device__ static uint32_t keys(int i) { return panel(17 + i); }
+  __device__ static uint32_t weights(int side) { return panel(26 - 2 * side); }
+  __device__ static uint32_t d_dots(int side) { return panel(27 - 2 * side); }
+  __device__ static uint32_t softmax() { return kSides == 1 ? d_dots(0) : inbox(0); }
+
+  // Two panels for the partner's part of the logits, or of the weights' gradient.
+  __device__ static uint32_t inbox(int role) { return role == 0 ? panel(22) : weights(0); }
+
+  // Barriers: the keys are here; every warp is done with the last tile; the inboxes are full; the
+  // results of side 1 are here.
+  __device__ static uint32_t loaded() { return panel(28); }
+  __device__ static uint32_t spent() { return panel(28) + 8; }
+  __device__ static uint32_t delivered() { return panel(28) + 16; }
+  __device__ static uint32_t joined() { return panel(28) + 24; }
+
+  // Where the keys' panel `i` lies in a row of kv.
+  __device__ static int channel_panel(int i) {
+    return i < kOwnPanels ? blockIdx.x % kSides * kOwnPanels + i : kValuePanels;
+  }
+};
+
+// Describes panels from a base that is found anew. The assembler would otherwise work out every
+// descriptor ahead of the loops, and spill them.
+class Matrices {
+  const Matrix first{__shfl_sync(~0u, shared_base(), 0)};
+
+ public:
+  __device__ uint64_t at(uint32_t address) const { return first.at(address - shared_base()); }
+};
+
+constexpr int kBlockBarrier = 1, kSoftmaxBarrier = 2;
+
+}  // namespace jax_dsa::mla::backward

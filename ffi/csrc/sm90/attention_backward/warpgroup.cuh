@@ -1,0 +1,290 @@
+// One of the three warpgroups of the backward pass.
+
+#pragma once
+
+#include "sm90/attention_backward/throttle.cuh"
+
+namespace jax_dsa::mla::backward {
+
+template <typename Element, bool kHasTail, int kSides, int kRole>
+struct Worker {
+  using L = Layout<kHasTail, kSides>;
+  static constexpr int kChannels = L::kQueryPanels * kPanelSide, kRowBytes = 2 * kChannels;
+  static constexpr int kFirst = 3 * kRole, kCount = kRole < 2 || kHasTail ? 3 : 2;  // Of d_q.
+
+  const Problem& problem;
+  uint32_t task = blockIdx.x, phase = 0;
+  float shift[2], kept[2];
+  float d_q[kCount][32];
+
+  __device__ void run() {
+    for (; task < problem.tasks; task += gridDim.x) {
+      int2 slots = read_slots(0);
+      start_task();
+      gather(slots);
+      if (kRole == 2 && warp() == 0) keep_pace(problem, task);
+      for (int tile = 0, tiles = problem.tiles_of(task); tile < tiles; ++tile, phase ^= 1) {
+        if constexpr (kRole < 2) differentiate(slots);
+        sync_threads(kBlockBarrier, kThreads);
+        const int2 next = read_slots(min(tile + 1, tiles - 1));
+        add_to_queries();
+        add_to_keys(kRole, slots);  // The additions take longest, so some start at once.
+        sync_threads(kBlockBarrier, kThreads);
+        if (tile + 1 < tiles) gather(next);
+#pragma unroll
+        for (int i = panel_after(kRole); i < L::kKeyPanels; i = panel_after(i)) {
+          add_to_keys(i, slots);
+        }
+        slots = next;
+      }
+      sync_threads(kBlockBarrier, kThreads);
+      if (kRole == 2 && thread() % kWarpgroup == 0) report_finished_task(problem);
+      forget(task);
+      write_d_q();
+    }
+  }
+
+  __device__ int2 read_slots(int tile) const {
+    return __ldg(reinterpret_cast<const int2*>(problem.indices_of(task) + tile * kTile) + lane());
+  }
+
+  __device__ static uint32_t key_at(int2 slots, uint32_t slot) {
+    const int even = __shfl_sync(~0u, slots.x, slot / 2), odd = __shfl_sync(~0u, slots.y, slot / 2);
+    return slot % 2 ? odd : even;
+  }
+
+  __device__ size_t first_key() const {
+    return size_t{problem.row(task) / problem.rows_per_entry} * problem.keys;
+  }
+
+  // Calls `move(offset in a panel, head among all rows, channel byte, exists)` for this thread's
+  // pieces of the queries' panel `i`.
+  template <typename Move>
+  __device__ void for_each_piece(int i, Move move) const {
+    const uint32_t first_head = problem.first_head(task) ^ L::side_of(i) * kTile;
+    const uint32_t byte = L::channel_panel(L::key_panel_of(i)) * kPanelRowBytes + lane() % 8 * 16;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t head = first_head + copied_row(j);
+      move(swizzled(copied_row(j), lane() % 8),
+           size_t{problem.row(task)} * problem.heads + min(head, problem.heads - 1), byte,
+           head < problem.heads);
+    }
+  }
+
+  __device__ void start_task() {
+#pragma unroll
+    for (int i = kFirst; i < kFirst + kCount; ++i) {
+      for_each_piece(i, [&](uint32_t offset, size_t head, uint32_t byte, bool exists) {
+        copy_or_zero(L::q(i) + offset, problem.q + head * kRowBytes + byte, exists);
+        if (i == kValuePanels) return;
+        copy_or_zero(L::d_out(i) + offset, problem.d_out + head * kValueBytes + byte, exists);
+      });
+#pragma unroll
+      for (float& x : d_q[i - kFirst]) x = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t head = problem.first_head(task) + result_row(i);
+      const size_t place = size_t{problem.row(task)} * problem.heads + head;
+      shift[i] = kept[i] = 0;
+      if (kRole == 2 || head >= problem.heads) continue;
+      kept[i] = problem.kept[place] * (kRole == 0 ? 1 : problem.scale);
+      shift[i] =
+          kRole == 0 ? problem.lse[place] * -kLog2E : problem.d_common[place] * problem.scale;
+    }
+  }
+
+  __device__ void gather(int2 slots) const {
+    const char* kv = problem.kv + first_key() * kRowBytes + lane() % 8 * 16;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t key = key_at(slots, copied_row(j));
+      const char* row = kv + size_t{key < problem.keys ? key : 0} * kRowBytes;
+#pragma unroll
+      for (int i = kRole; i < L::kKeyPanels; i += 3) {
+        copy_or_zero(L::keys(i) + swizzled(copied_row(j), lane() % 8),
+                     row + L::channel_panel(i) * kPanelRowBytes, key < problem.keys);
+      }
+    }
+    arrive_after_copies(L::loaded());
+  }
+
+  // Role 0 writes the weights, and role 1 the gradient of the dot products.
+  __device__ void differentiate(int2 slots) const {
+    float x[32];
+    wait(L::loaded(), phase);
+    multiply_keys<kSides - 1>(x);
+    wait(L::spent(), phase ^ 1);
+    if constexpr (kSides == 2) trade(x);
+    if (kRole == 0) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) x[i] = fast_exp2(x[i] * problem.scale_log2 + shift[i / 2 % 2]);
+      mask(x, slots, problem.keys, 0);
+      store_panel<Element>(L::softmax(), x);
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      x[i] = kRole == 0 ? x[i] * kept[i / 2 % 2] : x[i] * kept[i / 2 % 2] + shift[i / 2 % 2];
+    }
+    sync_threads(kSoftmaxBarrier, 2 * kWarpgroup);
+    if (kRole == 1) multiply_by_softmax(x);
+    store_panel<Element>(kRole == 0 ? L::weights(0) : L::d_dots(0), x);
+    publish_to_products();
+    if constexpr (kSides == 2) {
+      __syncwarp();
+      const uint32_t rows = kRole * kPanelBytes + warp() * kWarpBytes;
+      if (lane() == 0) {
+        send_bytes(in_partner(L::weights(1) + rows), L::weights(0) + rows, kWarpBytes,
+                   in_partner(L::joined()));
+      }
+    }
+  }
+
+  template <int kSide>
+  __device__ static void multiply_keys(float (&x)[32]) {
+    const Matrices shared;
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < (kRole == 0 ? L::kQueryPanels : kValuePanels); ++i) {
+#pragma unroll
+      for (int step = 0; step < kStepsPerPanel; ++step) {
+        if (L::side_of(i) != kSide) continue;
+        multiply_transposed<Element>(x, shared.at((kRole == 0 ? L::q(i) : L::d_out(i)) + step * 32),
+                                     shared.at(L::keys(L::key_panel_of(i)) + step * 32),
+                                     i > kSide * L::kOwnPanels || step > 0);
+      }
+    }
+    finish_products(x);
+  }
+
+  // Turns this block's part of side 1 into the whole of side 0. Each warp has its own rows of the
+  // inbox, so it may overwrite them at once.
+  __device__ void trade(float (&x)[32]) const {
+    const uint32_t inbox = L::inbox(kRole) + warp() * kWarpBytes + lane() * 16;
+    const auto place = [](int i) { return i / 16 * kPanelBytes + i % 16 / 4 * 512; };
+    if (threadIdx.x == 0) {
+      arrive_expecting(L::delivered(), 4 * kPanelBytes);
+      arrive_expecting(L::joined(), 2 * kPanelBytes);
+    }
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+      send(in_partner(inbox) + place(i), {x[i], x[i + 1], x[i + 2], x[i + 3]},
+           in_partner(L::delivered()));
+    }
+    multiply_keys<0>(x);
+    wait(L::delivered(), phase);
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+      const uint4 part = load_piece(inbox + place(i));
+      x[i] += __uint_as_float(part.x), x[i + 1] += __uint_as_float(part.y);
+      x[i + 2] += __uint_as_float(part.z), x[i + 3] += __uint_as_float(part.w);
+    }
+    __syncwarp();
+  }
+
+  __device__ static void multiply_by_softmax(float (&x)[32]) {
+#pragma unroll
+    for (int step = 0; step < kStepsPerPanel; ++step) {
+      uint32_t pairs[4];
+      load_fragment(pairs, fragment(L::softmax(), step));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 softmax = unpack<Element>(pairs[i]);
+        x[8 * step + 2 * i] *= softmax.x, x[8 * step + 2 * i + 1] *= softmax.y;
+      }
+    }
+  }
+
+  __device__ void add_to_queries() {
+    if (kSides == 2 && kRole > 0) wait(L::joined(), phase);
+    const Matrices shared;
+    for (auto& part : d_q) pin(part);
+    begin_products();
+#pragma unroll
+    for (int i = kFirst; i < kFirst + kCount; ++i) {
+#pragma unroll
+      for (int step = 0; step < kStepsPerPanel; ++step) {
+        multiply<Element>(d_q[i - kFirst], shared.at(L::d_dots(L::side_of(i)) + step * 32),
+                          shared.at(L::keys(L::key_panel_of(i)) + step * kStepBytes), true);
+      }
+    }
+    finish_products(d_q[0]);
+    for (auto& part : d_q) pin(part);
+  }
+
+  // The roles take the keys' panels 0, 5, 8 and 1, 4, 7 and 2, 3, 6. Where there are fewer, role 2
+  // is the last to lose one, since it has no softmax to find.
+  __device__ static constexpr int panel_after(int i) { return i < 3 ? 5 - i : i + 3; }
+
+  // A thread adds four neighbours at once, so channel 8a + 2b + c of every 16 goes to 4b + 2a + c.
+  __device__ void add_to_keys(int key_panel, int2 slots) const {
+    float x[32];
+    multiply_heads(x, key_panel);
+    if (panel_after(key_panel) >= L::kKeyPanels) {
+      if (lane() == 0) arrive(L::spent());
+      if (kSides == 2 && lane() == 0) arrive_in_cluster(in_partner(L::spent()));
+    }
+    float* channels =
+        problem.d_kv + first_key() * kChannels + L::channel_panel(key_panel) * kPanelSide;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) add_rows(channels + lane() % 8 * 4, x, row, slots);
+  }
+
+  // Neighbouring rows trade halves of 32 channels, so that eight lanes add a whole line to a key.
+  __device__ void add_rows(float* channels, const float (&x)[32], int row, int2 slots) const {
+    const bool is_odd = lane() / 4 % 2;
+    const uint32_t keys[2] = {uint32_t(__shfl_sync(~0u, slots.x, result_row(row) / 2)),
+                              uint32_t(__shfl_sync(~0u, slots.y, result_row(row) / 2))};
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      float parts[2][4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = 16 * line + i / 2 * 4 + 2 * row + i % 2;
+        const float traded = __shfl_xor_sync(~0u, is_odd ? x[at] : x[at + 8], 4);
+        parts[0][i] = is_odd ? traded : x[at], parts[1][i] = is_odd ? x[at + 8] : traded;
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (keys[i] >= problem.keys) continue;
+        add_to_global(channels + size_t{keys[i]} * kChannels + 32 * line, parts[i]);
+      }
+    }
+  }
+
+  // The gradient of the keys' panel `key_panel`, summed over the heads.
+  __device__ void multiply_heads(float (&x)[32], int key_panel) const {
+    if (kSides == 2 && kRole == 0) wait(L::joined(), phase);
+    const Matrices shared;
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < L::kQueryPanels; ++i) {
+      if (L::key_panel_of(i) != key_panel) continue;
+      const uint32_t d_dots = L::d_dots(L::side_of(i)), weights = L::weights(L::side_of(i));
+#pragma unroll
+      for (int rows = 0; rows < kPanelBytes; rows += kStepBytes) {
+        multiply<Element, true>(x, shared.at(d_dots + rows), shared.at(L::q(i) + rows),
+                                L::side_of(i) > 0 || rows > 0);
+        if (i == kValuePanels) continue;
+        multiply<Element, true>(x, shared.at(weights + rows), shared.at(L::d_out(i) + rows), true);
+      }
+    }
+    finish_products(x);
+  }
+
+  // Goes through the rows of the queries that this warp refills, to write whole lines.
+  __device__ void write_d_q() const {
+#pragma unroll
+    for (int i = kFirst; i < kFirst + kCount; ++i) {
+      store_panel<Element>(L::q(i), d_q[i - kFirst]);
+      __syncwarp();
+      for_each_piece(i, [&](uint32_t offset, size_t head, uint32_t byte, bool exists) {
+        const uint4 piece = load_piece(L::q(i) + offset);
+        if (exists) __stcs(reinterpret_cast<uint4*>(problem.d_q + head * kRowBytes + byte), piece);
+      });
+    }
+  }
+};
+
+}  // namespace jax_dsa::mla::backward

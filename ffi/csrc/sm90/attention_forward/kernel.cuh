@@ -1,0 +1,55 @@
+// Sparse MLA's forward pass on Hopper.
+//
+// A task is up to 64 heads of one query, and a block works through its tasks as one stream of
+// 64-row tiles: a task's queries, then its keys. One warpgroup scores, and two sum the values.
+// Since the queries live in the scorer's registers, shared memory has room for three tiles, and the
+// gather never stops, not even between tasks.
+
+#pragma once
+
+#include "sm90/attention_forward/short_kernel.cuh"
+#include "sm90/attention_forward/softmax_warpgroup.cuh"
+#include "sm90/attention_forward/value_warpgroup.cuh"
+
+namespace jax_dsa::mla {
+
+template <typename Element, bool kHasTail>
+__global__ __launch_bounds__(kThreads, 1) void sparse_mla(const __grid_constant__ Problem problem) {
+  if (threadIdx.x < 2 * kStages) {
+    const Stage stage{threadIdx.x / 2};
+    init_barrier(stage.loaded(threadIdx.x % 2), kWarpgroup);
+    init_barrier(stage.scored(threadIdx.x % 2), kWarpgroup);
+  }
+  __syncthreads();
+  allow_next_kernel();
+  const int role = warpgroup();
+  if (role == 0) {
+    grow_registers<184>();
+    Scorer<Element, kHasTail> scorer;
+    scorer.run(problem);
+  } else {
+    shrink_registers<160>();
+    Summer<Element, kHasTail>{problem, role - 1}.run();
+  }
+}
+
+template <typename Element, bool kHasTail>
+cudaError_t launch(Problem problem, cudaStream_t stream) {
+  int processors;
+  if (auto error = read_device(processors, cudaDevAttrMultiProcessorCount)) return error;
+  // Fewer heads take less time to load and to write, which is most of what a short task does.
+  const uint32_t rows = problem.tasks / problem.head_tiles.value();
+  for (uint32_t heads = kTile / 2; heads >= 16; heads /= 2) {
+    const uint32_t head_tiles = (problem.heads - 1) / heads + 1;
+    if (uint64_t{rows} * head_tiles > processors) break;
+    problem.task_heads = heads, problem.head_tiles = head_tiles, problem.tasks = rows * head_tiles;
+  }
+  // Tasks have so few heads only if each gets a multiprocessor.
+  if (problem.task_heads <= kShortHeads && problem.tiles <= kShortTiles) {
+    return problem.tiles == 1 ? launch_short<ShortTask<Element, kHasTail, 1>>(problem, stream)
+                              : launch_short<ShortTask<Element, kHasTail, 2>>(problem, stream);
+  }
+  return launch_resident(sparse_mla<Element, kHasTail>, problem, kSharedBytes, 1, stream);
+}
+
+}  // namespace jax_dsa::mla

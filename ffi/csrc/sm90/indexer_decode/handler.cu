@@ -1,0 +1,139 @@
+// The XLA FFI handler of a decode step. docs/native-indexer.md gives the format of the call.
+//
+// It launches both the scorer and the top-k, so that the second can start early.
+
+#include "common/handler.cuh"
+#include "sm90/indexer_decode/launch.cuh"
+#include "sm90/indexer_decode/top_k_epilogue.cuh"
+#include "top_k/launch.cuh"
+
+namespace jax_dsa::decode {
+namespace {
+
+using Integers = ffi::Buffer<ffi::S32>;
+
+constexpr int64_t kLargestSize = 1 << 30;  // Leaves room to step past the end in 32 bits.
+
+bool is_power_of_two(int64_t x) { return x > 0 && !(x & (x - 1)); }
+
+bool are_vectors(ffi::AnyBuffer values, ffi::AnyBuffer scales, size_t rank) {
+  const size_t width = values.element_type() == ffi::U8 ? kChannels / 2 : kChannels;
+  return (values.element_type() == ffi::U8 || values.element_type() == ffi::F8E4M3FN) &&
+         values.dimensions().size() == rank && values.dimensions().back() == width &&
+         values.element_count() && scales.size_bytes() == values.element_count() / width * 4;
+}
+
+Vectors to_vectors(ffi::AnyBuffer values, ffi::AnyBuffer scales) {
+  return {static_cast<const uint8_t*>(values.untyped_data()),
+          static_cast<const uint32_t*>(scales.untyped_data()), values.element_type() == ffi::U8};
+}
+
+cudaError_t select(const Problem& problem, const Choice& choice, Scratch scratch,
+                   cudaStream_t stream) {
+  jax_dsa::Problem top_k = {};
+  top_k.scores = problem.scores;
+  top_k.starts = problem.blocks ? nullptr : problem.starts;
+  top_k.ends = problem.ends;
+  top_k.offsets = choice.offsets;
+  top_k.values = choice.values;
+  top_k.indices = choice.indices;
+  top_k.rows = problem.entries * problem.queries;
+  top_k.columns = problem.columns;
+  top_k.k = choice.k;
+  top_k.by_score = choice.by_score;
+  return TopK<Float32, Resolver>(stream, scratch, {problem, choice}).launch(top_k);
+}
+
+ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::AnyBuffer q_scales,
+                  ffi::AnyBuffer keys, ffi::AnyBuffer key_scales, ffi::AnyBuffer weights,
+                  Integers starts, Integers ends, Integers offsets,
+                  ffi::BufferR2<ffi::S32> page_table, Integers blocks, Integers first_entry,
+                  ffi::ResultBuffer<ffi::F32> values, ffi::ResultBufferR3<ffi::S32> indices,
+                  ffi::ResultBufferR3<ffi::F32> scores, ffi::ResultBuffer<ffi::U8> scratch,
+                  int64_t block_size, bool by_score) {
+  if (!are_vectors(q, q_scales, 4) || !are_vectors(keys, key_scales, 3) ||
+      (q.element_type() == ffi::U8 && keys.element_type() != ffi::U8)) {
+    return ffi::Error::InvalidArgument(
+        "decode takes FP8 or FP4 q[B, T, H, 128] and keys of rank 3 that are no wider");
+  }
+  const int64_t entries = q.dimensions()[0], rows = entries * q.dimensions()[1];
+  const int64_t heads = q.dimensions()[2], k = indices->dimensions()[2];
+  const int64_t pages = keys.dimensions()[0], page_size = keys.dimensions()[1];
+  const bool is_paged = page_table.element_count();
+  const int64_t positions = is_paged ? page_table.dimensions()[1] * page_size : page_size;
+  const int64_t columns =
+      blocks.element_count() ? blocks.element_count() / rows * block_size : positions;
+  const int64_t sizes = kTileKeys | page_size | (blocks.element_count() ? block_size : 0);
+  const int64_t run_keys = sizes & -sizes;
+  const ffi::DataType weight_type = weights.element_type();
+  if ((heads != 32 && heads != 64) || k > kMaxK || (is_paged && !is_power_of_two(page_size)) ||
+      !is_power_of_two(block_size) || run_keys < kShortestRun || pages * page_size > INT32_MAX ||
+      std::max({rows, positions, columns, block_size}) > kLargestSize) {
+    return ffi::Error::InvalidArgument(
+        "decode takes 32 or 64 heads, pages and blocks of 8 * 2^i keys, from 8 to 2^30 keys in "
+        "eights, at most 2^30 queries, and k up to " +
+        std::to_string(kMaxK));
+  }
+  if ((weight_type != ffi::F32 && weight_type != ffi::BF16 && weight_type != ffi::F16) ||
+      weights.element_count() != rows * heads || !is_empty_or_holds(starts, rows) ||
+      !is_empty_or_holds(ends, rows) || !is_empty_or_holds(offsets, rows) ||
+      blocks.element_count() % rows || (is_paged ? page_table.dimensions()[0] : pages) < entries ||
+      indices->element_count() != rows * k || !is_empty_or_holds(*values, rows * k) ||
+      scores->element_count() != rows * columns) {
+    return ffi::Error::InvalidArgument(
+        "decode's operands and results do not match q[B, T, H, 128]");
+  }
+
+  Problem problem = {to_vectors(q, q_scales), to_vectors(keys, key_scales), weights.untyped_data()};
+  problem.weight_type = weight_type == ffi::F32    ? WeightType::kFloat32
+                        : weight_type == ffi::BF16 ? WeightType::kBFloat16
+                                                   : WeightType::kFloat16;
+  problem.starts = data_or_null(starts);
+  problem.ends = data_or_null(ends);
+  problem.page_table = data_or_null(page_table);
+  problem.blocks = data_or_null(blocks);
+  problem.first_entry = data_or_null(first_entry);
+  problem.scores = scores->typed_data();
+  problem.entries = entries;
+  problem.queries = q.dimensions()[1];
+  problem.positions = positions;
+  problem.columns = columns;
+  problem.pages = pages;
+  problem.page_bits = __builtin_ctzll(page_size);
+  problem.block_bits = __builtin_ctzll(block_size);
+  problem.run_bits = __builtin_ctzll(run_keys);
+  cudaError_t error = (heads == 64 ? score<64> : score<32>)(problem, device, stream);
+  if (!error && k) {
+    const Choice choice = {data_or_null(offsets), data_or_null(*values), indices->typed_data(),
+                           static_cast<int>(k), by_score};
+    error = select(problem, choice, {scratch->untyped_data(), scratch->size_bytes()}, stream);
+  }
+  return launch_error("decode", error);
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaDecodeV1, decode,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .Arg<ffi::AnyBuffer>()           // q
+                                  .Arg<ffi::AnyBuffer>()           // q_scales
+                                  .Arg<ffi::AnyBuffer>()           // keys
+                                  .Arg<ffi::AnyBuffer>()           // key_scales
+                                  .Arg<ffi::AnyBuffer>()           // weights
+                                  .Arg<Integers>()                 // starts
+                                  .Arg<Integers>()                 // ends
+                                  .Arg<Integers>()                 // offsets
+                                  .Arg<ffi::BufferR2<ffi::S32>>()  // page_table
+                                  .Arg<Integers>()                 // blocks
+                                  .Arg<Integers>()                 // first_entry
+                                  .Ret<ffi::Buffer<ffi::F32>>()    // values
+                                  .Ret<ffi::BufferR3<ffi::S32>>()  // indices
+                                  .Ret<ffi::BufferR3<ffi::F32>>()  // scores
+                                  .Ret<ffi::Buffer<ffi::U8>>()     // scratch
+                                  .Attr<int64_t>("block_size")
+                                  .Attr<bool>("by_score"),
+                              {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace jax_dsa::decode

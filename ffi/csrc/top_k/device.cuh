@@ -1,0 +1,109 @@
+// What the current device can do with a top-k kernel, and the kernel's launch.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <map>
+
+#include "top_k/cluster.cuh"
+
+// Tests lower this, to run the schedules of chips that have no clusters.
+#ifndef JAX_DSA_MAX_CLUSTER_SIZE
+#define JAX_DSA_MAX_CLUSTER_SIZE 16
+#endif
+
+#define JAX_DSA_TRY(call) \
+  if (const cudaError_t error = (call)) return error
+
+namespace jax_dsa {
+
+struct Limits {
+  int multiprocessors;
+  bool overlaps_launches;
+  int resident_clusters[kMaxClusterSize + 1];  // By size, from 2 on.
+  int lone_bytes;  // With this much shared memory, a block has its multiprocessor to itself.
+  int lone_clusters[kMaxClusterSize + 1];  // Of such blocks. By size, from 1 on.
+};
+
+template <auto kFunction, uint32_t kThreads, size_t kSharedBytes>
+class Kernel {
+  static_assert(kSharedBytes <= 99 * 1024, "every supported chip must be able to run this");
+
+ public:
+  // The blocks along the grid's second axis make a cluster. Blocks that start while another kernel
+  // runs would crowd onto the first multiprocessors that it leaves, so those are kept apart.
+  template <typename... Arguments>
+  static cudaError_t launch(dim3 grid, bool starts_early, cudaStream_t stream,
+                            const Arguments&... arguments) {
+    Limits limits;
+    JAX_DSA_TRY(read_limits(limits));
+    cudaLaunchAttribute attributes[2];
+    cudaLaunchConfig_t config = {grid, kThreads, kSharedBytes, stream, attributes, 0};
+    if (starts_early && grid.x * grid.y > 1 && grid.x * grid.z <= limits.lone_clusters[grid.y]) {
+      config.dynamicSmemBytes = limits.lone_bytes;
+    }
+    if (grid.y > 1) attributes[config.numAttrs++] = cluster_of(grid.y);
+    if (limits.overlaps_launches) {
+      cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
+      overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      overlap.val.programmaticStreamSerializationAllowed = 1;
+    }
+    return cudaLaunchKernelEx(&config, kFunction, arguments...);
+  }
+
+  // The queries take longer than the kernel, so each thread asks once for each device.
+  static cudaError_t read_limits(Limits& limits) {
+    thread_local std::map<int, Limits> known;
+    int device;
+    JAX_DSA_TRY(cudaGetDevice(&device));
+    if (!known.count(device)) {
+      JAX_DSA_TRY(prepare(device, limits));
+      known[device] = limits;
+    }
+    limits = known[device];
+    return cudaSuccess;
+  }
+
+ private:
+  static cudaLaunchAttribute cluster_of(uint32_t size) {
+    cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {1, size, 1};
+    return attribute;
+  }
+
+  static cudaError_t prepare(int device, Limits& limits) {
+    limits = {};
+    cudaFuncAttributes compiled;
+    JAX_DSA_TRY(cudaFuncGetAttributes(&compiled, kFunction));
+    int all_bytes;
+    JAX_DSA_TRY(
+        cudaDeviceGetAttribute(&all_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+    limits.lone_bytes = std::max<int>(kSharedBytes, all_bytes / 2);
+    JAX_DSA_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     limits.lone_bytes));
+    JAX_DSA_TRY(
+        cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+    limits.lone_clusters[1] = limits.multiprocessors;
+    limits.overlaps_launches = compiled.ptxVersion >= 90;
+    if (!has_clusters(compiled.ptxVersion)) return cudaSuccess;
+
+    JAX_DSA_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    for (int size = 2; size <= JAX_DSA_MAX_CLUSTER_SIZE; ++size) {
+      limits.resident_clusters[size] = count_clusters(size, kSharedBytes);
+      limits.lone_clusters[size] = count_clusters(size, limits.lone_bytes);
+    }
+    return cudaSuccess;
+  }
+
+  static int count_clusters(uint32_t size, size_t shared_bytes) {
+    cudaLaunchAttribute cluster = cluster_of(size);
+    const cudaLaunchConfig_t config = {dim3(1, size), kThreads, shared_bytes, {}, &cluster, 1};
+    int count;
+    if (!cudaOccupancyMaxActiveClusters(&count, kFunction, &config)) return count;
+    cudaGetLastError();  // The device refuses this size.
+    return 0;
+  }
+};
+
+}  // namespace jax_dsa

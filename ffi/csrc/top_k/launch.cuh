@@ -1,0 +1,125 @@
+// Chooses a schedule for a problem from the device's limits, and launches it.
+#pragma once
+
+#include "top_k/device.cuh"
+#include "top_k/kernel.cuh"
+
+namespace jax_dsa {
+
+constexpr uint32_t kMaxK = Block<512>::kMaxK;
+
+struct Scratch {
+  void* data;
+  size_t bytes;
+};
+
+template <typename Score, uint32_t kThreads, template <typename> class Team, typename Amend>
+using ResidentKernel = Kernel<resident_kernel<Score, kThreads, Team, Amend>, kThreads,
+                              sizeof(ResidentShared<Block<kThreads, false>, Team>)>;
+
+template <typename Score, uint32_t kThreads, typename Amend>
+using FilteringKernel = Kernel<filtering_kernel<Score, kThreads, Amend>, kThreads,
+                               sizeof(typename Block<kThreads>::Shared)>;
+
+template <typename Score, typename Amend = NoAmend>
+class TopK {
+  using Bits = typename Score::Bits;
+  static constexpr int64_t kPerChunk = Filter<Score, Block<512>>::kPerChunk;
+
+ public:
+  TopK(cudaStream_t stream, Scratch scratch, const Amend& amend = {})
+      : stream(stream), scratch(scratch), amend(amend) {}
+
+  cudaError_t launch(const Problem& problem) const {
+    const bool is_aligned = is_whole_vectors(problem, problem.columns);
+    const int64_t reach = int64_t{problem.columns} + (is_aligned ? 0 : Score::kPerVector - 1);
+    if (reach <= 2048 && problem.k <= Block<128>::kMaxK) {
+      return launch<ResidentKernel<Score, 128, Alone, Amend>>(problem, 1, 1, amend);
+    }
+    const int64_t blocks = (reach - 1) / 8192 + 1;
+    if (blocks <= 1) return launch<ResidentKernel<Score, 512, Alone, Amend>>(problem, 1, 1, amend);
+
+    using Clustered = ResidentKernel<Score, 512, Together, Amend>;
+    Limits limits;
+    JAX_DSA_TRY(Clustered::read_limits(limits));
+    if (blocks <= kMaxClusterSize && problem.rows <= limits.resident_clusters[blocks]) {
+      return launch<Clustered>(problem, blocks, 1, amend);
+    }
+    return filter(problem);
+  }
+
+ private:
+  cudaError_t filter(const Problem& problem) const {
+    using Whole = FilteringKernel<Score, 512, Amend>;
+    Limits limits;
+    JAX_DSA_TRY(Whole::read_limits(limits));
+    const uint32_t cluster_size = cluster_size_for(problem, limits);
+    const uint32_t parts = parts_for(problem, limits, cluster_size);
+    if (parts == 1) return launch<Whole>(problem, cluster_size, 1, amend);
+
+    // Each part of a row gets its own top k. Side by side, those make a short row with the same
+    // top k, in the same order.
+    Problem split = problem, merge = problem;
+    split.offsets = nullptr;
+    split.by_score = split.has_wide_indices = false;
+    split.indices = scratch.data;
+    split.values = static_cast<int32_t*>(scratch.data) + problem.rows * parts * problem.k;
+    JAX_DSA_TRY((launch<FilteringKernel<Score, 512, NoAmend>>(split, 1, parts, NoAmend{})));
+    merge.scores = split.values;
+    merge.labels = static_cast<int32_t*>(split.indices);
+    merge.starts = merge.ends = nullptr;
+    merge.columns = parts * problem.k;
+    return TopK(stream, {}, amend).launch(merge);
+  }
+
+  // As many blocks a row as have a multiprocessor and a chunk each, and can all run at once.
+  static uint32_t cluster_size_for(const Problem& problem, const Limits& limits) {
+    if (problem.columns <= 2 * kPerChunk) return 1;
+    int64_t size = std::min({limits.multiprocessors / problem.rows,
+                             (problem.columns - 1) / kPerChunk + 1, int64_t{kMaxClusterSize}});
+    while (size > 1 && limits.resident_clusters[size] < problem.rows) --size;
+    return std::max<int64_t>(size, 1);
+  }
+
+  // Splitting costs a second launch, so it is for rows that would keep a few blocks busy for long.
+  uint32_t parts_for(const Problem& problem, const Limits& limits, uint32_t cluster_size) const {
+    constexpr int64_t kChunksPerLaunch = 6;
+    const int64_t chunks = problem.columns / kPerChunk;
+    const int64_t bytes_per_part = problem.rows * problem.k * (sizeof(int32_t) + sizeof(Bits));
+    const auto chunks_in_turn = [&](int64_t parts) {
+      return chunks / parts + kChunksPerLaunch + parts * problem.k / kPerChunk / cluster_size;
+    };
+    const int64_t most =
+        std::min<int64_t>(limits.multiprocessors / problem.rows, scratch.bytes / bytes_per_part);
+    int64_t best = 1, least = chunks / cluster_size;
+    for (int64_t parts = 2; parts <= most; parts *= 2) {
+      if (chunks_in_turn(parts) < least) best = parts, least = chunks_in_turn(parts);
+    }
+    return best;
+  }
+
+  static bool is_whole_vectors(const Problem& problem, int64_t scores) {
+    return (reinterpret_cast<uintptr_t>(problem.scores) | scores * sizeof(Bits)) % sizeof(uint4) ==
+           0;
+  }
+
+  template <typename Kernel, typename Extra>
+  cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t parts,
+                     const Extra& extra) const {
+    const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
+    const Schedule schedule = {cluster_size, parts, is_guarded};
+    return Kernel::launch(dim3(problem.rows, cluster_size, parts), Extra::kStartsEarly, stream,
+                          problem, schedule, extra);
+  }
+
+  cudaStream_t stream;
+  Scratch scratch;
+  Amend amend;
+};
+
+template <typename Score>
+cudaError_t launch_top_k(const Problem& problem, Scratch scratch, cudaStream_t stream) {
+  return TopK<Score>(stream, scratch).launch(problem);
+}
+
+}  // namespace jax_dsa
