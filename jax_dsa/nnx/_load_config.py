@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,8 @@ from typing import Any
 from jax_dsa import _checks
 from jax_dsa._moe_gate import Activation
 from jax_dsa.nnx._config import AttentionConfig, IndexerConfig, LayerConfig, RouterConfig
-from jax_dsa.nnx._config_file import read_settings
+from jax_dsa.nnx._config_file import RopeSettings, Settings, read_settings
 from jax_dsa.nnx._rope import Rope, Yarn
-
-type Json = Mapping[str, Any]
 
 _MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")
 _V4_LAYERS = {  # By compression.
@@ -50,7 +47,7 @@ def load_config(checkpoint: str | os.PathLike[str], layer: int) -> LayerConfig:
         raise ValueError(f"{file}: {error}") from None
 
 
-def _v32_layer(model: Json, layer: int) -> LayerConfig:
+def _v32_layer(model: Settings, layer: int) -> LayerConfig:
     for name, supported in (("attention_bias", False), ("rope_interleave", True)):
         _checks.one_of(name, model.get(name, supported), (supported,))
     stretch = model.get("rope_parameters") or model.get("rope_scaling") or {}
@@ -87,7 +84,7 @@ def _v32_layer(model: Json, layer: int) -> LayerConfig:
     )
 
 
-def _shares_selection(model: Json, layer: int) -> bool:
+def _shares_selection(model: Settings, layer: int) -> bool:
     for name in ("indexer_types", "index_topk_pattern"):
         if name in model:
             return _of_layer(model, name, layer, "full", "F", "shared", "S") in ("shared", "S")
@@ -95,14 +92,14 @@ def _shares_selection(model: Json, layer: int) -> bool:
     return counted % max(model.get("index_topk_freq", 1), 1) != 0
 
 
-def _v32_router(model: Json) -> RouterConfig:
+def _v32_router(model: Settings) -> RouterConfig:
     router = _router(model, "sigmoid", renormalize=model.get("norm_topk_prob", True))
     if model.get("n_group", 1) == 1:
         return router
     return replace(router, num_groups=model["n_group"], top_groups=model["topk_group"])
 
 
-def _v4_layer(model: Json, layer: int) -> LayerConfig:
+def _v4_layer(model: Settings, layer: int) -> LayerConfig:
     if "layer_types" in model:
         has_indexer = _of_layer(model, "layer_types", layer, *_V4_LAYERS.values()) == _V4_LAYERS[4]
     else:
@@ -119,7 +116,7 @@ def _v4_layer(model: Json, layer: int) -> LayerConfig:
     )
 
 
-def _v4_indexer(model: Json) -> IndexerConfig:
+def _v4_indexer(model: Settings) -> IndexerConfig:
     stretch = model.get("rope_parameters") or model.get("rope_scaling") or {}
     stretch = stretch.get("compress") or {**stretch, "rope_theta": model["compress_rope_theta"]}
     rope = Rope(
@@ -134,12 +131,12 @@ def _v4_indexer(model: Json) -> IndexerConfig:
         model,
         rope=rope,
         quantization="fp4",
-        compression=model.get("compress_rates", {}).get(_V4_LAYERS[4], 4),
+        compression=model.get("compress_rates", {}).get("compressed_sparse_attention", 4),
         norm_epsilon=model["rms_norm_eps"],
     )
 
 
-def _indexer(model: Json, **fields: Any) -> IndexerConfig:
+def _indexer(model: Settings, **fields: Any) -> IndexerConfig:
     return IndexerConfig(
         hidden_size=model["hidden_size"],
         q_rank=model["q_lora_rank"],
@@ -150,7 +147,7 @@ def _indexer(model: Json, **fields: Any) -> IndexerConfig:
     )
 
 
-def _router(model: Json, usual_activation: str, **fields: Any) -> RouterConfig:
+def _router(model: Settings, usual_activation: str, **fields: Any) -> RouterConfig:
     activation = model.get("scoring_func", usual_activation)
     return RouterConfig(
         hidden_size=model["hidden_size"],
@@ -162,7 +159,7 @@ def _router(model: Json, usual_activation: str, **fields: Any) -> RouterConfig:
     )
 
 
-def _yarn(stretch: Json) -> Yarn | None:
+def _yarn(stretch: RopeSettings) -> Yarn | None:
     kind = stretch.get("rope_type", stretch.get("type", None if "factor" in stretch else "default"))
     if _checks.one_of("rope_type", kind, ("default", "yarn")) == "default":
         return None
@@ -184,7 +181,10 @@ def _sharpening(factor: float, strength: Any) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def _of_layer(model: Json, name: str, layer: int, *kinds: Any) -> Any:
-    if layer >= len(model[name]):
-        raise ValueError(f"{name} must have an entry for layer {layer}, got {model[name]}")
-    return _checks.one_of(f"{name}[{layer}]", model[name][layer], kinds)
+def _of_layer(model: Settings, name: str, layer: int, *kinds: Any) -> Any:
+    entries: Any = model.get(name)
+    if entries is None:
+        raise KeyError(name)
+    if layer >= len(entries):
+        raise ValueError(f"{name} must have an entry for layer {layer}, got {entries}")
+    return _checks.one_of(f"{name}[{layer}]", entries[layer], kinds)
