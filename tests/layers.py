@@ -119,10 +119,11 @@ def best(scores, k):
 def attention(layer, x, dense=False):
     """The output, indices and indexer's loss, with every head's keys and values written out."""
     config, positions, nope = layer.config, np.arange(len(x)), layer.config.nope_dim
-    q_latent = _rms_norm(_times(x, layer.q_a_proj), layer.q_a_layernorm)
+    q_latent = _rms_norm(_times(x, layer.q_a_proj), layer.q_a_layernorm, config.norm_epsilon)
     q = _times(q_latent, layer.q_b_proj).reshape(len(x), config.heads, -1)
     latent, shared = np.split(_times(x, layer.kv_a_proj_with_mqa), [config.kv_rank], -1)
-    expanded = _times(_rms_norm(latent, layer.kv_a_layernorm), layer.kv_b_proj)
+    latent = _rms_norm(latent, layer.kv_a_layernorm, config.norm_epsilon)
+    expanded = _times(latent, layer.kv_b_proj)
     keys, values = np.split(expanded.reshape(len(x), config.heads, -1), [nope], -1)
     turned_q, shared = (rotated(part, positions, config.rope) for part in (q[..., nope:], shared))
     logits = np.einsum("thd,nhd->htn", q[..., :nope], keys)
@@ -153,8 +154,8 @@ def _times(x, linear):
     return x @ np.asarray(linear.kernel[...], np.float64)
 
 
-def _rms_norm(x, norm):
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * np.asarray(norm.scale[...])
+def _rms_norm(x, norm, epsilon=1e-6):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * np.asarray(norm.scale[...])
 
 
 def _softmax(x):

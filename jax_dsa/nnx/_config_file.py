@@ -55,6 +55,8 @@ class Settings(TypedDict, total=False):
     hidden_size: Size
     vocab_size: Size
     rms_norm_eps: Factor
+    per_layer_config: dict
+    n_layers: Size  # Only in the files of DeepSeek's own inference code.
 
     # Attention.
     layer_types: list[str]
@@ -66,6 +68,8 @@ class Settings(TypedDict, total=False):
     qk_rope_head_dim: Size
     v_head_dim: Size
     attention_bias: bool
+    attention_dropout: Strength
+    is_causal: bool
 
     # Rotation.
     rope_parameters: RopeSettings
@@ -73,6 +77,8 @@ class Settings(TypedDict, total=False):
     rope_theta: Factor
     compress_rope_theta: Factor
     partial_rotary_factor: Factor
+    max_position_embeddings: Count
+    original_max_position_embeddings: Size
     rope_interleave: bool
     indexer_rope_interleave: bool
 
@@ -86,15 +92,20 @@ class Settings(TypedDict, total=False):
     index_skip_topk_offset: Count
     compress_ratios: list[Count]
     compress_rates: CompressRates
+    compress_rate_csa: Size
 
     # The router.
     mlp_layer_types: list[str]
     first_k_dense_replace: Count
     num_hash_layers: Count
+    moe_layer_freq: Size | list[Count]
     n_routed_experts: Size
+    num_experts: Count
+    num_local_experts: Count
     num_experts_per_tok: Size
     n_group: Size
     topk_group: Size
+    topk_method: str
     scoring_func: str
     norm_topk_prob: bool
     routed_scaling_factor: Factor

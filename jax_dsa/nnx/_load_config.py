@@ -1,18 +1,19 @@
 """Reads a layer's configuration from a Hugging Face `config.json`."""
 
-import math
 import os
+import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from jax_dsa import _checks
 from jax_dsa._moe_gate import Activation
 from jax_dsa.nnx._config import AttentionConfig, IndexerConfig, LayerConfig, RouterConfig
-from jax_dsa.nnx._config_file import RopeSettings, Settings, read_settings
-from jax_dsa.nnx._rope import Rope, Yarn
+from jax_dsa.nnx._config_file import Settings, read_settings
+from jax_dsa.nnx._paths import config_file, local_path
+from jax_dsa.nnx._rope_settings import compressed_rope, latent_rope, latent_scale
 
-_MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")
+_V4_TYPES = ("deepseek_v4", "deepseek_ref")  # The second is SGLang's name.
+_MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa", *_V4_TYPES)
 _V4_LAYERS = {  # By compression.
     0: "sliding_attention",
     4: "compressed_sparse_attention",
@@ -32,35 +33,41 @@ def load_config(checkpoint: str | os.PathLike[str], layer: int) -> LayerConfig:
         checkpoint: A `config.json`, as published or as `transformers` saves it, or its folder.
         layer: The layer's number, from 0.
     """
-    file = Path(checkpoint)
-    file = file / "config.json" if file.is_dir() else file
     layer = _checks.count("layer", layer)
+    file = config_file(local_path(checkpoint))
     model = read_settings(file)
     try:
-        kind = _checks.one_of("model_type", model["model_type"], _MODEL_TYPES)
-        if layer >= (layers := model["num_hidden_layers"]):
-            raise ValueError(f"layer must be below the model's {layers} layers, got {layer}")
-        return _v4_layer(model, layer) if kind == "deepseek_v4" else _v32_layer(model, layer)
+        _check_model(model, layer)
+        is_v4 = model["model_type"] in _V4_TYPES
+        return _v4_layer(model, layer) if is_v4 else _v32_layer(model, layer)
     except KeyError as error:
         raise ValueError(f"{file} lacks {error}") from None
-    except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{file}: {error}") from None
 
 
+def _check_model(model: Settings, layer: int) -> None:
+    if "model_type" not in model and "n_layers" in model:
+        raise ValueError(
+            "this configures DeepSeek's own inference code, and leaves settings such as RoPE's to "
+            "that code. Give the config.json that comes with the model's weights"
+        )
+    _checks.one_of("model_type", model["model_type"], _MODEL_TYPES)
+    if layer >= (layers := model["num_hidden_layers"]):
+        raise ValueError(f"layer must be below the model's {layers} layers, got {layer}")
+    _checks.one_of("is_causal", model.get("is_causal", True), (True,))
+    if overrides := model.get("per_layer_config"):
+        raise ValueError(f"per_layer_config must be empty, got entries for {list(overrides)}")
+
+
 def _v32_layer(model: Settings, layer: int) -> LayerConfig:
-    for name, supported in (("attention_bias", False), ("rope_interleave", True)):
-        _checks.one_of(name, model.get(name, supported), (supported,))
-    stretch = model.get("rope_parameters") or model.get("rope_scaling") or {}
-    rope = Rope(
-        channels=model["qk_rope_head_dim"],
-        layout="interleaved",
-        base=stretch.get("rope_theta") or model["rope_theta"],
-        yarn=_yarn(stretch),
-    )
-    scale = None
-    if rope.yarn and stretch.get("mscale_all_dim"):
-        key_dim = model["qk_nope_head_dim"] + rope.channels
-        scale = key_dim**-0.5 * _sharpening(rope.yarn.factor, stretch["mscale_all_dim"]) ** 2
+    is_glm = model["model_type"] == "glm_moe_dsa"
+    _checks.one_of("attention_bias", model.get("attention_bias", False), (False,))
+    if "layer_types" in model:
+        _of_layer(model, "layer_types", layer, "indexed_attention", "deepseek_sparse_attention")
+    if dropout := model.get("attention_dropout"):  # No error, since inference is the same.
+        warnings.warn(f"attention_dropout is {dropout}, but the layers drop nothing", stacklevel=3)
+    rope = latent_rope(model)
     attention = AttentionConfig(
         hidden_size=model["hidden_size"],
         heads=model["num_attention_heads"],
@@ -69,18 +76,15 @@ def _v32_layer(model: Settings, layer: int) -> LayerConfig:
         nope_dim=model["qk_nope_head_dim"],
         value_dim=model["v_head_dim"],
         rope=rope,
-        scale=scale,
+        scale=latent_scale(model, rope),
+        norm_epsilon=model.get("rms_norm_eps", 1e-5 if is_glm else 1e-6),
     )
-    if not model.get("indexer_rope_interleave", model["model_type"] == "glm_moe_dsa"):
+    if not model.get("indexer_rope_interleave", is_glm):
         rope = replace(rope, layout="half_split")
-    if "mlp_layer_types" in model:
-        has_experts = _of_layer(model, "mlp_layer_types", layer, "dense", "sparse") == "sparse"
-    else:
-        has_experts = layer >= model["first_k_dense_replace"]
     return LayerConfig(
         attention=attention,
         indexer=None if _shares_selection(model, layer) else _indexer(model, rope=rope),
-        router=_v32_router(model) if has_experts else None,
+        router=_v32_router(model) if _has_experts(model, layer) else None,
     )
 
 
@@ -92,8 +96,19 @@ def _shares_selection(model: Settings, layer: int) -> bool:
     return counted % max(model.get("index_topk_freq", 1), 1) != 0
 
 
+def _has_experts(model: Settings, layer: int) -> bool:
+    if "mlp_layer_types" in model:
+        return _of_layer(model, "mlp_layer_types", layer, "dense", "sparse") == "sparse"
+    if layer < model["first_k_dense_replace"]:
+        return False
+    period = model.get("moe_layer_freq", 1)
+    if isinstance(period, list):
+        return _of_layer(model, "moe_layer_freq", layer, 0, 1) == 1
+    return layer % period == 0
+
+
 def _v32_router(model: Settings) -> RouterConfig:
-    router = _router(model, "sigmoid", renormalize=model.get("norm_topk_prob", True))
+    router = _router(model, "sigmoid", model.get("num_experts"))
     if model.get("n_group", 1) == 1:
         return router
     return replace(router, num_groups=model["n_group"], top_groups=model["topk_group"])
@@ -107,6 +122,7 @@ def _v4_layer(model: Settings, layer: int) -> LayerConfig:
     if "mlp_layer_types" in model:
         is_hash = _of_layer(model, "mlp_layer_types", layer, "hash_moe", "moe") == "hash_moe"
     else:
+        _checks.one_of("moe_layer_freq", model.get("moe_layer_freq", 1), (1,))
         is_hash = layer < model["num_hash_layers"]
     vocabulary = model["vocab_size"] if is_hash else None
     return LayerConfig(
@@ -117,22 +133,14 @@ def _v4_layer(model: Settings, layer: int) -> LayerConfig:
 
 
 def _v4_indexer(model: Settings) -> IndexerConfig:
-    stretch = model.get("rope_parameters") or model.get("rope_scaling") or {}
-    stretch = stretch.get("compress") or {**stretch, "rope_theta": model["compress_rope_theta"]}
-    rope = Rope(
-        channels=model.get("qk_rope_head_dim")
-        or int(model["head_dim"] * model["partial_rotary_factor"]),
-        layout="interleaved",
-        place="last",
-        base=stretch["rope_theta"],
-        yarn=_yarn({"attention_factor": 1.0, **stretch}),
-    )
+    rate = model.get("compress_rates", {}).get("compressed_sparse_attention", 4)
+    rate = model.get("compress_rate_csa", rate)
     return _indexer(
         model,
-        rope=rope,
+        rope=compressed_rope(model),
         quantization="fp4",
-        compression=model.get("compress_rates", {}).get("compressed_sparse_attention", 4),
-        norm_epsilon=model["rms_norm_eps"],
+        compression=_checks.count("the rate of compressed_sparse_attention", rate, least=2),
+        norm_epsilon=model.get("rms_norm_eps", 1e-6),
     )
 
 
@@ -147,38 +155,24 @@ def _indexer(model: Settings, **fields: Any) -> IndexerConfig:
     )
 
 
-def _router(model: Settings, usual_activation: str, **fields: Any) -> RouterConfig:
+def _router(
+    model: Settings,
+    usual_activation: str,
+    experts: int | None = None,
+    hash_vocabulary: int | None = None,
+) -> RouterConfig:
+    if hash_vocabulary is None:  # The other methods have no bias, and rank groups differently.
+        _checks.one_of("topk_method", model.get("topk_method", "noaux_tc"), ("noaux_tc",))
     activation = model.get("scoring_func", usual_activation)
     return RouterConfig(
         hidden_size=model["hidden_size"],
-        experts=model["n_routed_experts"],
+        experts=model.get("num_local_experts") or experts or model["n_routed_experts"],
         k=model["num_experts_per_tok"],
         activation=_ACTIVATIONS[_checks.one_of("scoring_func", activation, list(_ACTIVATIONS))],
         scale=model["routed_scaling_factor"],
-        **fields,
+        renormalize=model.get("norm_topk_prob", True),
+        hash_vocabulary=hash_vocabulary,
     )
-
-
-def _yarn(stretch: RopeSettings) -> Yarn | None:
-    kind = stretch.get("rope_type", stretch.get("type", None if "factor" in stretch else "default"))
-    if _checks.one_of("rope_type", kind, ("default", "yarn")) == "default":
-        return None
-    _checks.one_of("truncate", stretch.get("truncate", True), (True,))
-    factor, strengths = stretch["factor"], (stretch.get("mscale"), stretch.get("mscale_all_dim"))
-    own, overall = strengths if all(strengths) else (1, 0)
-    return Yarn(
-        factor=factor,
-        length=stretch["original_max_position_embeddings"],
-        beta_fast=stretch.get("beta_fast") or 32,
-        beta_slow=stretch.get("beta_slow") or 1,
-        magnitude=stretch.get("attention_factor")
-        or _sharpening(factor, own) / _sharpening(factor, overall),
-    )
-
-
-def _sharpening(factor: float, strength: Any) -> float:
-    """YaRN's factor on queries and keys, which keeps a longer softmax as sharp."""
-    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _of_layer(model: Settings, name: str, layer: int, *kinds: Any) -> Any:

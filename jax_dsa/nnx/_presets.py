@@ -53,6 +53,7 @@ def _glm_5() -> LayerConfig:
             nope_dim=192,
             value_dim=256,
             rope=rope,
+            norm_epsilon=1e-5,
         ),
         indexer=IndexerConfig(
             hidden_size=6144, q_rank=2048, heads=32, head_dim=128, k=2048, rope=rope

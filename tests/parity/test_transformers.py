@@ -2,8 +2,10 @@
 
 It skips the Hadamard rotation, which keeps dot products, and the quantization, which we turn off.
 Both sides compute in float32 and differ only in the order of their sums.
+Its latent norms ignore `rms_norm_eps`, so we give them that value.
 """
 
+import json
 from dataclasses import replace
 
 import jax
@@ -18,6 +20,7 @@ from numpy.testing import assert_array_equal
 import jax_dsa
 from jax_dsa.nnx import PRESETS, Indexer, Router, SparseAttention, load_config, load_weights
 from tests.layers import assert_close, call
+from tests.test_checkpoint_settings import FOLLOWED, GLM
 
 ROUNDING = 2e-5  # Of the largest value: sums of a hundred float32 terms, through a few products.
 NEAR_TIE = 1e-5  # Keys whose scores lie this close, as a share of the largest, may swap.
@@ -54,7 +57,9 @@ CONFIGS = {
         max_position_embeddings=128,
         rope_parameters=YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
     ),
-    "glm-5": lambda: transformers.GlmMoeDsaConfig(**LATENT, indexer_types=["full", "shared"]),
+    "glm-5": lambda: transformers.GlmMoeDsaConfig(
+        **LATENT, indexer_types=["full", "shared"], rms_norm_eps=1e-2
+    ),  # Large enough to show.
     "v4": lambda: transformers.DeepseekV4Config(
         **SIZES,
         head_dim=32,
@@ -85,6 +90,10 @@ class Theirs:
                 tensor.normal_(1.0 if path.endswith("weight") else 0.0, 0.2)
             else:
                 tensor.normal_(0, tensor.shape[-1] ** -0.5)
+        for path, module in model.named_modules():
+            if path.endswith("_a_layernorm"):
+                assert module.variance_epsilon == 1e-6, "the manual says that it keeps this"
+                module.variance_epsilon = model.config.rms_norm_eps
         model.save_pretrained(folder, max_shard_size="40KB")
         self.folder, self.calls = folder, {}
         for path, module in model.named_modules():
@@ -205,6 +214,31 @@ def test_routers(theirs, number, prefix):
     )
     assert_array_equal(ours != 0, expected != 0)
     assert_close(ours, expected, ROUNDING)
+
+
+@pytest.mark.filterwarnings("ignore:rope_scaling replaces")
+@pytest.mark.parametrize(
+    "settings", [GLM | {"rope_scaling": YARN}, *(settings for settings, _, _ in FOLLOWED)]
+)
+def test_settings_mean_what_transformers_resolves_them_to(settings, tmp_path):
+    given = {name: value for name, value in settings.items() if value is not None}
+    (tmp_path / "config.json").write_text(json.dumps(given | {"num_hidden_layers": 8}))
+    ours = load_config(tmp_path, 4)
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    theirs.standardize_rope_params()  # As its models do.
+    rope, stretch = (
+        ours.indexer.rope,
+        theirs.rope_parameters.get("compress", theirs.rope_parameters),
+    )
+    assert (rope.base, rope.channels) == (stretch["rope_theta"], theirs.qk_rope_head_dim)
+    assert (rope.yarn and (rope.yarn.factor, rope.yarn.length)) == (
+        (stretch["factor"], stretch["original_max_position_embeddings"])
+        if stretch["rope_type"] == "yarn"
+        else None
+    )
+    assert ours.router.experts == theirs.n_routed_experts
+    rates = getattr(theirs, "compress_rates", {})
+    assert ours.indexer.compression == rates.get("compressed_sparse_attention", 1)
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float32, torch.float8_e8m0fnu])
