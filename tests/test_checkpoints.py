@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,18 @@ from jax_dsa.nnx import (
 from tests.layers import ATTENTION, COMPRESSED, HIDDEN, INDEXER, build
 
 PREFIX = "model.layers.3.self_attn"
-KINDS = {"float32": "F32", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "int64": "I64"}
+KINDS = {
+    "float32": "F32",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+    "int64": "I64",
+    "int32": "I32",
+    "int8": "I8",
+    "uint8": "U8",
+}
 LAYER = build(SparseAttention, ATTENTION, INDEXER)
 
 
@@ -121,7 +133,9 @@ def test_a_bad_tensor_is_named_and_changes_nothing(tmp_path, spoil, message):
     jax.tree.map(assert_array_equal, variables(layer), variables(blank()))
 
 
-@pytest.mark.parametrize("name", ["o_proj.bias", "indexer.wk.weight_scale_inv", "o_proj.scale"])
+@pytest.mark.parametrize(
+    "name", ["o_proj.bias", "indexer.wk.weight_scale_inv", "o_proj.scale", "o_proj.weight_scale"]
+)
 def test_a_tensor_that_would_be_lost_is_named(tmp_path, name):
     save(tmp_path / "model.safetensors", published(LAYER) | {f"{PREFIX}.{name}": np.float32([2])})
     with pytest.raises(ValueError, match=f"{name} in .* cannot be used"):
@@ -163,6 +177,35 @@ V32 = {
     "n_group": 8,
     "topk_group": 4,
 }
+
+
+@pytest.mark.parametrize("home", ["~", "$HOME", "${HOME}"])
+@pytest.mark.parametrize("file", ["", "config.json", "model.safetensors"])
+def test_both_loaders_take_the_folder_or_its_files_under_the_home(
+    tmp_path, monkeypatch, home, file
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (folder := tmp_path / "my models").mkdir()
+    save(tmp_path / "blob", published(LAYER))  # Hugging Face's cache holds links to these.
+    (folder / "model.safetensors").symlink_to(tmp_path / "blob")
+    (folder / "config.json").write_text(json.dumps(V32))
+    path = f"{home}/my models/{file}"
+    assert load_config(path, 3) == load_config(Path(path), 3) == PRESETS["deepseek-v3.2"]
+    load_weights(layer := blank(), path, PREFIX)
+    jax.tree.map(assert_array_equal, variables(layer), variables(LAYER))
+
+
+def test_a_path_that_exists_is_not_expanded(tmp_path):
+    (folder := tmp_path / "$HOME").mkdir()
+    (folder / "config.json").write_text(json.dumps(V32))
+    assert load_config(folder, 3) == PRESETS["deepseek-v3.2"]
+
+
+@pytest.mark.parametrize("path", ["deepseek-ai/DeepSeek-V3.2", "gs://bucket/model", "~nobody9/x"])
+def test_a_path_that_is_not_local_is_named(path):
+    for load in (lambda: load_config(path, 3), lambda: load_weights(LAYER, path, PREFIX)):
+        with pytest.raises(FileNotFoundError, match=f"local .* {path} does not exist"):
+            load()
 
 
 def with_rope_scaling(**changes):

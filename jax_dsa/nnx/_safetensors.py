@@ -1,5 +1,10 @@
-"""Reads single tensors from a Hugging Face checkpoint, opening only the files that hold them."""
+"""Reads single tensors from a Hugging Face checkpoint, opening only the files that hold them.
 
+The `safetensors` package cannot do this: its NumPy and Flax readers return no FP8 or e8m0 tensor,
+and they refuse all of a truncated shard, without naming the tensor that is cut.
+"""
+
+import difflib
 import json
 import math
 from pathlib import Path
@@ -8,6 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jax_dsa.nnx._paths import CONFIG, INDEX
+
 _DTYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
@@ -15,29 +22,51 @@ _DTYPES: dict[str, Any] = {
     "BF16": jnp.bfloat16,
     "F8_E4M3": jnp.float8_e4m3fn,
     "F8_E5M2": jnp.float8_e5m2,
+    "F8_E4M3FNUZ": jnp.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
     "F8_E8M0": jnp.float8_e8m0fnu,
     "I64": np.int64,
     "I32": np.int32,
     "I16": np.int16,
+    "I8": np.int8,
+    "U32": np.uint32,
+    "U16": np.uint16,
+    "U8": np.uint8,
 }
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_SINGLE = "model.safetensors"
 
 
 class Checkpoint:
     """A `.safetensors` file, or a folder with one or with an index of shards."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path = path.parent if path.name == _INDEX else path
+        self.path = path = path.parent if path.name in (INDEX, CONFIG) else path
         self.folder = path if path.is_dir() else path.parent
         self._headers: dict[Path, tuple[dict[str, Any], int]] = {}
-        if (path / _INDEX).is_file():
-            self.files = _shards(path / _INDEX)
+        if (path / INDEX).is_file():
+            self.files = _shards(path / INDEX)
         elif (file := path / _SINGLE if path.is_dir() else path).is_file():
             self.files = dict.fromkeys(self._header(file, "the checkpoint")[0], file)
         else:
             raise FileNotFoundError(
-                f"{path} must be a safetensors file, or a folder with {_SINGLE} or {_INDEX}"
+                f"{path} must be a safetensors file, or a folder with {_SINGLE} or {INDEX}"
             )
+
+    def find(self, names: list[str]) -> str:
+        """The first of `names` that the checkpoint has."""
+        for name in names:
+            if name in self.files:
+                return name
+        ending = ".".join(names[0].split(".")[-2:])
+        alike = [name for name in self.files if name.endswith(ending)]
+        nearest = difflib.get_close_matches(names[0], alike, n=1)
+        hint = f"; the nearest name there is {nearest[0]}" if nearest else ""
+        raise ValueError(f"{' or '.join(names)} is missing from {self.path}{hint}")
+
+    def refuse(self, name: str, reason: str) -> None:
+        """Raises if there is such a tensor, since leaving it out would change results unseen."""
+        if name in self.files:
+            raise ValueError(f"{name} in {self.path} cannot be used: {reason}")
 
     def read(self, name: str) -> np.ndarray:
         file = self.files[name]
@@ -77,6 +106,11 @@ class Checkpoint:
                 ) from None
             self._headers[file] = entries, 8 + length
         return self._headers[file]
+
+
+def joined(*parts: object) -> str:
+    """A tensor's name, from parts that may be empty."""
+    return ".".join(filter(None, map(str, parts)))
 
 
 def read_json(file: Path) -> dict[str, Any]:
