@@ -1,11 +1,11 @@
 // A block's shared memory, and the steps that all its threads take together.
+
 #pragma once
 
+#include "common/warp.cuh"
 #include "top_k/keys.cuh"
 
-namespace jax_dsa {
-
-constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
+namespace jax_dsa::top_k {
 
 constexpr __host__ __device__ uint32_t log2_of(uint32_t x) {
   return x > 1 ? 1 + log2_of(x / 2) : 0;
@@ -19,6 +19,7 @@ inline __device__ bool beats(Candidate a, Candidate b) {
   return (uint64_t{a.key} << 32 | b.position) > (uint64_t{b.key} << 32 | a.position);
 }
 
+// A prefix sum over the block: of the threads before this one, and of all.
 struct Sum {
   uint32_t before, total;
 };
@@ -33,6 +34,7 @@ struct Bin {
   uint32_t index, before, count;
 };
 
+// Words are read four at a time, as a group.
 inline __device__ uint4& group(uint32_t* words, uint32_t index) {
   return reinterpret_cast<uint4*>(words)[index];
 }
@@ -61,15 +63,10 @@ inline __device__ float reciprocal(float x) {
   return x;
 }
 
-inline __device__ uint32_t warp_inclusive_sum(uint32_t x) {
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    asm volatile(
-        "{ .reg .pred p; .reg .u32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.u32 %0, %0, y; }"
-        : "+r"(x)
-        : "r"(step));
-  }
-  return x;
+template <typename Shared>
+__device__ Shared& shared_memory() {
+  extern __shared__ uint4 memory[];
+  return *reinterpret_cast<Shared*>(memory);
 }
 
 // Every thread of the block must make each call. Each call holds a barrier.
@@ -80,8 +77,8 @@ struct Block {
   static constexpr uint32_t kBins = 4 * kThreads;
   static constexpr uint32_t kMaxK = kThreads < 512 ? 8 * kThreads : 4096;
   static constexpr uint32_t kMaxFinalists = kThreads / 4;
-  static constexpr uint32_t kCapacity =
-      kFilters ? 14 * kThreads : 4;  // 512 threads then fit in 99 KB.
+  // Of the list of candidates. 512 threads then fit in 99 KB.
+  static constexpr uint32_t kCapacity = kFilters ? 14 * kThreads : 4;
 
   struct Shared {
     union {
@@ -97,7 +94,7 @@ struct Block {
     };
     alignas(16) uint32_t histogram[kBins + 4];  // Zero between uses. Bin kBins is never read.
     uint32_t finalists[32];
-    uint4 announcement;
+    uint4 broadcast_words;
     uint2 partials[2][kWarps];
     uint32_t marks[kFilters ? 1 : kThreads];
     uint32_t finalist_count;
@@ -130,7 +127,8 @@ struct Block {
     return __reduce_max_sync(kAllLanes, partials[lane % kWarps].x);
   }
 
-  __device__ Range hull(Range x) {
+  // The smallest range that holds every thread's.
+  __device__ Range min_max(Range x) {
     uint2* partials = shared.partials[turn ^= 1];
     x = {__reduce_min_sync(kAllLanes, x.low), __reduce_max_sync(kAllLanes, x.high)};
     if (lane == 0) partials[warp] = {x.low, x.high};
@@ -139,12 +137,12 @@ struct Block {
     return {__reduce_min_sync(kAllLanes, partial.x), __reduce_max_sync(kAllLanes, partial.y)};
   }
 
-  // Gives everyone the words of the one thread that speaks. Calls need a barrier between them.
+  // Gives everyone the words of the one source thread. Calls need a barrier between them.
   template <typename Words>
-  __device__ uint4 announce(bool speaks, Words words) {
-    if (speaks) shared.announcement = words();
+  __device__ uint4 broadcast(bool is_source, Words words) {
+    if (is_source) shared.broadcast_words = words();
     __syncthreads();
-    return shared.announcement;
+    return shared.broadcast_words;
   }
 
   // Finds the bin of the histogram's entry number `rank`, counted from 1, and clears the histogram.
@@ -155,7 +153,7 @@ struct Block {
     const uint4 own = own_bins();
     own_bins() = {};
     const uint32_t own_total = own.x + own.y + own.z + own.w, before = sum(own_total).before;
-    return announce(rank - 1 - before < own_total, [&] {
+    return broadcast(rank - 1 - before < own_total, [&] {
       Bin bin = {4 * thread, before, own.x};
       if (before + own.x < rank) bin = {4 * thread + 1, before + own.x, own.y};
       if (before + own.x + own.y < rank) bin = {4 * thread + 2, before + own.x + own.y, own.z};
@@ -197,4 +195,4 @@ struct WideningBins {
   }
 };
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,9 +1,10 @@
 // The blocks of a cluster each filter a part of one row. The first gathers all their candidates.
+
 #pragma once
 
 #include "top_k/select.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 constexpr __host__ __device__ bool has_clusters(int architecture) {
   return architecture >= 90 && architecture < 120;
@@ -83,4 +84,4 @@ class Cluster {
 
 #endif
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,5 +1,6 @@
 // Exact top-k on the CPU. One task of XLA's thread pool selects one row at a time: a floor
 // guessed from a sample rules out most columns, and a selection among the rest finishes.
+// README.md gives the format of the call.
 
 #include <algorithm>
 #include <array>

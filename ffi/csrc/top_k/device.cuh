@@ -1,4 +1,5 @@
 // What the current device can do with a top-k kernel, and the kernel's launch.
+
 #pragma once
 
 #include <cuda_runtime.h>
@@ -6,6 +7,8 @@
 #include <algorithm>
 #include <map>
 
+#include "common/dependent_launch.cuh"
+#include "common/runtime.cuh"
 #include "top_k/cluster.cuh"
 
 // Tests lower this, to run the schedules of chips that have no clusters.
@@ -13,17 +16,14 @@
 #define JAX_DSA_MAX_CLUSTER_SIZE 16
 #endif
 
-#define JAX_DSA_TRY(call) \
-  if (const cudaError_t error = (call)) return error
-
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 struct Limits {
   int multiprocessors;
-  bool overlaps_launches;
-  int resident_clusters[kMaxClusterSize + 1];  // By size, from 2 on.
-  int lone_bytes;  // With this much shared memory, a block has its multiprocessor to itself.
-  int lone_clusters[kMaxClusterSize + 1];  // Of such blocks. By size, from 1 on.
+  bool has_dependent_launch;
+  int active_clusters[kMaxClusterSize + 1];  // By size, from 2 on.
+  int exclusive_bytes;  // With this much shared memory, a block has its multiprocessor to itself.
+  int exclusive_clusters[kMaxClusterSize + 1];  // Of such blocks. By size, from 1 on.
 };
 
 template <auto kFunction, uint32_t kThreads, size_t kSharedBytes>
@@ -40,15 +40,12 @@ class Kernel {
     JAX_DSA_TRY(read_limits(limits));
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {grid, kThreads, kSharedBytes, stream, attributes, 0};
-    if (starts_early && grid.x * grid.y > 1 && grid.x * grid.z <= limits.lone_clusters[grid.y]) {
-      config.dynamicSmemBytes = limits.lone_bytes;
+    if (starts_early && grid.x * grid.y > 1 &&
+        grid.x * grid.z <= limits.exclusive_clusters[grid.y]) {
+      config.dynamicSmemBytes = limits.exclusive_bytes;
     }
     if (grid.y > 1) attributes[config.numAttrs++] = cluster_of(grid.y);
-    if (limits.overlaps_launches) {
-      cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
-      overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      overlap.val.programmaticStreamSerializationAllowed = 1;
-    }
+    if (limits.has_dependent_launch) attributes[config.numAttrs++] = dependent_launch_attribute();
     return cudaLaunchKernelEx(&config, kFunction, arguments...);
   }
 
@@ -79,19 +76,18 @@ class Kernel {
     int all_bytes;
     JAX_DSA_TRY(
         cudaDeviceGetAttribute(&all_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
-    limits.lone_bytes = std::max<int>(kSharedBytes, all_bytes / 2);
-    JAX_DSA_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     limits.lone_bytes));
+    limits.exclusive_bytes = std::max<int>(kSharedBytes, all_bytes / 2);
+    JAX_DSA_TRY(allow_shared_bytes(kFunction, limits.exclusive_bytes));
     JAX_DSA_TRY(
         cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    limits.lone_clusters[1] = limits.multiprocessors;
-    limits.overlaps_launches = compiled.ptxVersion >= 90;
+    limits.exclusive_clusters[1] = limits.multiprocessors;
+    limits.has_dependent_launch = compiled.ptxVersion >= 90;
     if (!has_clusters(compiled.ptxVersion)) return cudaSuccess;
 
     JAX_DSA_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     for (int size = 2; size <= JAX_DSA_MAX_CLUSTER_SIZE; ++size) {
-      limits.resident_clusters[size] = count_clusters(size, kSharedBytes);
-      limits.lone_clusters[size] = count_clusters(size, limits.lone_bytes);
+      limits.active_clusters[size] = count_clusters(size, kSharedBytes);
+      limits.exclusive_clusters[size] = count_clusters(size, limits.exclusive_bytes);
     }
     return cudaSuccess;
   }
@@ -106,4 +102,4 @@ class Kernel {
   }
 };
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,9 +1,10 @@
 // The one pass over the scores: those that pass the cut join the candidates, in order of position.
+
 #pragma once
 
 #include "top_k/select.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 // Goes chunk by chunk, 64 bytes a thread, with the next chunk on its way to the registers.
 template <typename Score, typename Block>
@@ -35,7 +36,7 @@ class Filter {
     while (at < to) {
       uint32_t mask = 0;
       if (at + block.warp * kPerWarp < to) {
-        stage();
+        transpose();
         load(at + kPerChunk);
         prefetch(2);
         mask = passing(cut);
@@ -50,8 +51,8 @@ class Filter {
         at += kPerChunk;
         continue;
       }
-      const uint4 stop = block.announce(!fits && slot <= Block::kCapacity,
-                                        [&] { return uint4{block.thread, slot}; });
+      const uint4 stop = block.broadcast(!fits && slot <= Block::kCapacity,
+                                         [&] { return uint4{block.thread, slot}; });
       cut = shrink(block, block.close_list(stop.y), k, cut);
       count = k;
       at += stop.x * kPerThread;
@@ -81,18 +82,18 @@ class Filter {
   }
 
   // Warps load with their lanes side by side. Shared memory hands each lane adjacent scores.
-  __device__ void stage() {
+  __device__ void transpose() {
     __syncwarp();
 #pragma unroll
     for (uint32_t i = 0; i < 4; ++i) {
       block.shared.chunk[128 * block.warp + 32 * i + block.lane] = loaded[i];
     }
     __syncwarp();
-    if (__builtin_expect(is_guarded, false)) stage_ends();
+    if (__builtin_expect(is_guarded, false)) load_ragged_ends();
   }
 
   // Reads the first vector, and a last one that is not whole, score by score.
-  __device__ void stage_ends() {
+  __device__ void load_ragged_ends() {
     const uint32_t last = to / Score::kPerVector * Score::kPerVector;
     const uint32_t position = block.lane < Score::kPerVector
                                   ? block.lane
@@ -147,4 +148,4 @@ class Filter {
   }
 };
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

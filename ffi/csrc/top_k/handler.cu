@@ -1,9 +1,9 @@
-// The XLA FFI handler of the CUDA top-k. docs/native-top-k.md gives the format of the call.
+// The XLA FFI handler of the CUDA top-k. README.md gives the format of the call.
 
 #include "common/handler.cuh"
 #include "top_k/launch.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 namespace {
 
 bool is_empty_or_like(const ffi::AnyBuffer& buffer, ffi::DataType type, size_t count) {
@@ -11,10 +11,10 @@ bool is_empty_or_like(const ffi::AnyBuffer& buffer, ffi::DataType type, size_t c
          (buffer.element_type() == type && buffer.element_count() == count);
 }
 
-ffi::Error top_k(cudaStream_t stream, ffi::AnyBuffer scores, ffi::BufferR1<ffi::S32> starts,
-                 ffi::BufferR1<ffi::S32> ends, ffi::AnyBuffer offsets,
-                 ffi::Result<ffi::AnyBuffer> values, ffi::Result<ffi::AnyBuffer> indices,
-                 ffi::ResultBuffer<ffi::U8> scratch, bool by_score) {
+ffi::Error top_k_handler(cudaStream_t stream, ffi::AnyBuffer scores, ffi::BufferR1<ffi::S32> starts,
+                         ffi::BufferR1<ffi::S32> ends, ffi::AnyBuffer offsets,
+                         ffi::Result<ffi::AnyBuffer> values, ffi::Result<ffi::AnyBuffer> indices,
+                         ffi::ResultBuffer<ffi::U8> scratch, bool by_score) {
   const ffi::DataType score_type = scores.element_type(), index_type = indices->element_type();
   const auto launch = score_type == ffi::F32    ? launch_top_k<Float32>
                       : score_type == ffi::BF16 ? launch_top_k<BFloat16>
@@ -57,7 +57,7 @@ ffi::Error top_k(cudaStream_t stream, ffi::AnyBuffer scores, ffi::BufferR1<ffi::
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaTopKV1, top_k,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaTopKV1, top_k_handler,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::PlatformStream<cudaStream_t>>()
                                   .Arg<ffi::AnyBuffer>()           // scores
@@ -70,4 +70,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaTopKV1, top_k,
                                   .Attr<bool>("by_score"),
                               {ffi::Traits::kCmdBufferCompatible});
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

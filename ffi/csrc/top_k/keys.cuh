@@ -1,9 +1,10 @@
 // The three score types, and the unsigned keys that rank them.
+
 #pragma once
 
 #include <cstdint>
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 constexpr uint32_t kNoKey = 0, kLowestKey = 1;
 
@@ -36,7 +37,8 @@ struct Keys {
     *words[i * sizeof(Bits) / 4] |= bits << i * 8 * sizeof(Bits) % 32;
   }
 
-  static __device__ bool is_shared(uint32_t key) { return key == kZeroKey || key == kNanKey; }
+  // Whether several bit patterns have this key, so that `bits` cannot restore the score.
+  static __device__ bool is_ambiguous(uint32_t key) { return key == kZeroKey || key == kNanKey; }
 
   // A score has `key` or a higher one unless it is <= this bound. Below -inf comes a NaN.
   static __device__ uint32_t bound_below(uint32_t key) { return bits(key - 1); }
@@ -115,4 +117,4 @@ struct BFloat16Pair {
 using Float16 = Packed<Float16Pair, 0x7C00>;
 using BFloat16 = Packed<BFloat16Pair, 0x7F80>;
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,10 +1,12 @@
 // Chooses a schedule for a problem from the device's limits, and launches it.
+
 #pragma once
 
 #include "top_k/device.cuh"
-#include "top_k/kernel.cuh"
+#include "top_k/filtering_kernel.cuh"
+#include "top_k/resident_kernel.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 constexpr uint32_t kMaxK = Block<512>::kMaxK;
 
@@ -13,63 +15,65 @@ struct Scratch {
   size_t bytes;
 };
 
-template <typename Score, uint32_t kThreads, template <typename> class Team, typename Amend>
-using ResidentKernel = Kernel<resident_kernel<Score, kThreads, Team, Amend>, kThreads,
+template <typename Score, uint32_t kThreads, template <typename> class Team, typename Epilogue>
+using ResidentKernel = Kernel<resident_kernel<Score, kThreads, Team, Epilogue>, kThreads,
                               sizeof(ResidentShared<Block<kThreads, false>, Team>)>;
 
-template <typename Score, uint32_t kThreads, typename Amend>
-using FilteringKernel = Kernel<filtering_kernel<Score, kThreads, Amend>, kThreads,
+template <typename Score, uint32_t kThreads, typename Epilogue>
+using FilteringKernel = Kernel<filtering_kernel<Score, kThreads, Epilogue>, kThreads,
                                sizeof(typename Block<kThreads>::Shared)>;
 
-template <typename Score, typename Amend = NoAmend>
+template <typename Score, typename Epilogue = NoEpilogue>
 class TopK {
   using Bits = typename Score::Bits;
   static constexpr int64_t kPerChunk = Filter<Score, Block<512>>::kPerChunk;
 
  public:
-  TopK(cudaStream_t stream, Scratch scratch, const Amend& amend = {})
-      : stream(stream), scratch(scratch), amend(amend) {}
+  TopK(cudaStream_t stream, Scratch scratch, const Epilogue& epilogue = {})
+      : stream(stream), scratch(scratch), epilogue(epilogue) {}
 
   cudaError_t launch(const Problem& problem) const {
+    // A row that starts within a 16-byte vector takes up room from the start of that vector.
     const bool is_aligned = is_whole_vectors(problem, problem.columns);
     const int64_t reach = int64_t{problem.columns} + (is_aligned ? 0 : Score::kPerVector - 1);
     if (reach <= 2048 && problem.k <= Block<128>::kMaxK) {
-      return launch<ResidentKernel<Score, 128, Alone, Amend>>(problem, 1, 1, amend);
+      return launch<ResidentKernel<Score, 128, BlockTeam, Epilogue>>(problem, 1, 1, epilogue);
     }
     const int64_t blocks = (reach - 1) / 8192 + 1;
-    if (blocks <= 1) return launch<ResidentKernel<Score, 512, Alone, Amend>>(problem, 1, 1, amend);
+    if (blocks <= 1)
+      return launch<ResidentKernel<Score, 512, BlockTeam, Epilogue>>(problem, 1, 1, epilogue);
 
-    using Clustered = ResidentKernel<Score, 512, Together, Amend>;
+    using Clustered = ResidentKernel<Score, 512, ClusterTeam, Epilogue>;
     Limits limits;
     JAX_DSA_TRY(Clustered::read_limits(limits));
-    if (blocks <= kMaxClusterSize && problem.rows <= limits.resident_clusters[blocks]) {
-      return launch<Clustered>(problem, blocks, 1, amend);
+    if (blocks <= kMaxClusterSize && problem.rows <= limits.active_clusters[blocks]) {
+      return launch<Clustered>(problem, blocks, 1, epilogue);
     }
     return filter(problem);
   }
 
  private:
   cudaError_t filter(const Problem& problem) const {
-    using Whole = FilteringKernel<Score, 512, Amend>;
+    using Whole = FilteringKernel<Score, 512, Epilogue>;
     Limits limits;
     JAX_DSA_TRY(Whole::read_limits(limits));
     const uint32_t cluster_size = cluster_size_for(problem, limits);
     const uint32_t parts = parts_for(problem, limits, cluster_size);
-    if (parts == 1) return launch<Whole>(problem, cluster_size, 1, amend);
+    if (parts == 1) return launch<Whole>(problem, cluster_size, 1, epilogue);
 
     // Each part of a row gets its own top k. Side by side, those make a short row with the same
     // top k, in the same order.
-    Problem split = problem, merge = problem;
+    Problem split = problem, combine = problem;
     split.offsets = nullptr;
     split.by_score = split.has_wide_indices = false;
     split.indices = scratch.data;
     split.values = static_cast<int32_t*>(scratch.data) + problem.rows * parts * problem.k;
-    JAX_DSA_TRY((launch<FilteringKernel<Score, 512, NoAmend>>(split, 1, parts, NoAmend{})));
-    merge.scores = split.values;
-    merge.labels = static_cast<int32_t*>(split.indices);
-    merge.starts = merge.ends = nullptr;
-    merge.columns = parts * problem.k;
-    return TopK(stream, {}, amend).launch(merge);
+    JAX_DSA_TRY((launch<FilteringKernel<Score, 512, NoEpilogue>>(split, 1, parts, NoEpilogue{})));
+    combine.scores = split.values;
+    combine.labels = static_cast<int32_t*>(split.indices);
+    combine.starts = combine.ends = nullptr;
+    combine.columns = parts * problem.k;
+    return TopK(stream, {}, epilogue).launch(combine);
   }
 
   // As many blocks a row as have a multiprocessor and a chunk each, and can all run at once.
@@ -77,7 +81,7 @@ class TopK {
     if (problem.columns <= 2 * kPerChunk) return 1;
     int64_t size = std::min({limits.multiprocessors / problem.rows,
                              (problem.columns - 1) / kPerChunk + 1, int64_t{kMaxClusterSize}});
-    while (size > 1 && limits.resident_clusters[size] < problem.rows) --size;
+    while (size > 1 && limits.active_clusters[size] < problem.rows) --size;
     return std::max<int64_t>(size, 1);
   }
 
@@ -103,18 +107,18 @@ class TopK {
            0;
   }
 
-  template <typename Kernel, typename Extra>
+  template <typename Kernel, typename KernelEpilogue>
   cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t parts,
-                     const Extra& extra) const {
+                     const KernelEpilogue& kernel_epilogue) const {
     const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
     const Schedule schedule = {cluster_size, parts, is_guarded};
-    return Kernel::launch(dim3(problem.rows, cluster_size, parts), Extra::kStartsEarly, stream,
-                          problem, schedule, extra);
+    return Kernel::launch(dim3(problem.rows, cluster_size, parts), KernelEpilogue::kStartsEarly,
+                          stream, problem, schedule, kernel_epilogue);
   }
 
   cudaStream_t stream;
   Scratch scratch;
-  Amend amend;
+  Epilogue epilogue;
 };
 
 template <typename Score>
@@ -122,4 +126,4 @@ cudaError_t launch_top_k(const Problem& problem, Scratch scratch, cudaStream_t s
   return TopK<Score>(stream, scratch).launch(problem);
 }
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,12 +1,13 @@
 // Selects from a window that fits in the registers of a team of blocks, 16 scores a thread.
+
 #pragma once
 
 #include "top_k/team.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 // Where a block's winners go among the row's, and how many it has.
-struct Share {
+struct OutputRange {
   uint32_t first, count;
 };
 
@@ -45,7 +46,7 @@ class ResidentRow {
 
   // Writes the positions of this block's winners, in order. Each round narrows the contenders to
   // one bin, and nearly always the first leaves few enough to rank.
-  __device__ Share select(uint32_t k) {
+  __device__ OutputRange select(uint32_t k) {
     if (block.thread == 0) block.shared.finalist_count = 0;
     __syncthreads();
     uint32_t bins[kPerThread], winners = 0;
@@ -53,24 +54,24 @@ class ResidentRow {
     for (uint32_t rank = k;;) {
 #pragma unroll
       for (const uint32_t bin : bins) atomicAdd(&block.shared.histogram[bin], 1);
-      const Bar bar = team.find_bar(rank, earlier_winners);
+      const Threshold threshold = team.find_threshold(rank, earlier_winners);
       // -inf lands in the last bin, or in the first if the steps overflow.
-      may_have_lowest |= bar.bin == Team::kBins - 1 || bar.bin == 0;
-      const uint32_t contenders = mask_of([&](uint32_t i) { return bins[i] == bar.bin; });
-      winners |= mask_of([&](uint32_t i) { return bins[i] < bar.bin; });
-      if (__builtin_expect(bar.count <= Block::kMaxFinalists, true)) {
+      may_have_lowest |= threshold.bin == Team::kBins - 1 || threshold.bin == 0;
+      const uint32_t contenders = mask_of([&](uint32_t i) { return bins[i] == threshold.bin; });
+      winners |= mask_of([&](uint32_t i) { return bins[i] < threshold.bin; });
+      if (__builtin_expect(threshold.count <= Block::kMaxFinalists, true)) {
         publish(winners);
-        mark_finalists(contenders, bar);
+        mark_finalists(contenders, threshold);
         return collect(own_marks());
       }
-      const Range keys = team.hull(hull_of(contenders));
+      const Range keys = team.min_max(min_max_of(contenders));
       if (keys.low == keys.high) {
-        const uint32_t ties = first_ties(contenders, bar);
+        const uint32_t ties = first_ties(contenders, threshold);
         publish(winners);
         return collect(ties | own_marks());
       }
       bin_by_key(bins, contenders, keys);
-      rank = bar.rank;
+      rank = threshold.rank;
     }
   }
 
@@ -91,16 +92,16 @@ class ResidentRow {
   // The bins cut the probes' range and some more into equal steps. If few scores win, they cut its
   // upper half, or its upper quarter if that is crowded. Any steps give the right answer, because a
   // better score never gets a later bin. NaN saturates to the first.
-  __device__ void bin_by_value(uint32_t (&bins)[kPerThread], bool is_choosy) const {
+  __device__ void bin_by_value(uint32_t (&bins)[kPerThread], bool keeps_few) const {
     const uint32_t key = Score::key(probe);
     const bool is_finite = key > kLowestKey && key < Score::kNanKey - 1;
     const auto value_of = [](uint32_t key) { return Score::value(Score::bits(key)); };
     const float high = value_of(__reduce_max_sync(kAllLanes, is_finite ? key : kLowestKey));
     const float low = value_of(__reduce_min_sync(kAllLanes, is_finite ? key : Score::kNanKey));
     const int near_top = __popc(__ballot_sync(kAllLanes, 4 * Score::value(probe) > 3 * high + low));
-    const float zoom = !is_choosy ? 0.6f : near_top < 7 ? 0.9f : 1.8f;
+    const float zoom = !keeps_few ? 0.6f : near_top < 7 ? 0.9f : 1.8f;
     const float slope = fminf(fmaxf(zoom * reciprocal(high - low), 1e-30f), 1e30f);
-    const float intercept = fmaf(high, slope, is_choosy ? 0.5f : 0.35f);
+    const float intercept = fmaf(high, slope, keeps_few ? 0.5f : 0.35f);
 #pragma unroll
     for (uint32_t i = 0; i < kPerThread; ++i) {
       const float depth = __saturatef(fmaf(Score::value(bits(i)), -slope, intercept));
@@ -121,7 +122,7 @@ class ResidentRow {
     }
   }
 
-  __device__ Range hull_of(uint32_t mask) {
+  __device__ Range min_max_of(uint32_t mask) {
     // Or the compiler works out the keys ahead of the loop, for rows that never need them.
     for (uint4& v : vectors) asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w));
     Range keys = {0xFFFFFFFFu, 0};
@@ -164,7 +165,7 @@ class ResidentRow {
   }
 
   // Marks those of the last bin's scores that win. Four threads rank each.
-  __device__ void mark_finalists(uint32_t mask, Bar bar) {
+  __device__ void mark_finalists(uint32_t mask, Threshold threshold) {
     auto& shared = block.shared;
     while (mask) {
       const uint32_t at = position(take_highest_bit(mask));
@@ -172,17 +173,17 @@ class ResidentRow {
                                                                                at};
     }
     __syncthreads();
-    const Candidate* finalists = team.share_finalists(bar);
-    if (8 * block.warp >= bar.count) return;
+    const Candidate* finalists = team.share_finalists(threshold);
+    if (8 * block.warp >= threshold.count) return;
     const uint32_t own = block.thread / 4;
-    const Candidate finalist = finalists[min(own, bar.count - 1)];
+    const Candidate finalist = finalists[min(own, threshold.count - 1)];
     uint32_t better = 0;
 #pragma unroll 4
-    for (uint32_t i = block.lane % 4; i < bar.count; i += 4)
+    for (uint32_t i = block.lane % 4; i < threshold.count; i += 4)
       better += beats(finalists[i], finalist);
     better += __shfl_xor_sync(kAllLanes, better, 1);
     better += __shfl_xor_sync(kAllLanes, better, 2);
-    if (better >= bar.rank || own >= bar.count || block.lane % 4) return;
+    if (better >= threshold.rank || own >= threshold.count || block.lane % 4) return;
     earlier_winners += finalist.position < base;
     if (const uint32_t at = finalist.position - base; at < kLength) {
       const uint32_t bit = at / Score::kPerVector * 8 + at % Score::kPerVector;
@@ -191,17 +192,17 @@ class ResidentRow {
   }
 
   // The marks of those that win, when all of the last bin's scores tie.
-  __device__ uint32_t first_ties(uint32_t mask, Bar bar) {
-    if (block.thread == 0) earlier_winners += min(bar.earlier, bar.rank);
+  __device__ uint32_t first_ties(uint32_t mask, Threshold threshold) {
+    if (block.thread == 0) earlier_winners += min(threshold.earlier, threshold.rank);
     publish(mask);
     uint32_t ties = own_marks();
-    const uint32_t before = bar.earlier + block.sum(__popc(ties)).before;
-    if (before >= bar.rank) return 0;
-    while (before + __popc(ties) > bar.rank) take_highest_bit(ties);
+    const uint32_t before = threshold.earlier + block.sum(__popc(ties)).before;
+    if (before >= threshold.rank) return 0;
+    while (before + __popc(ties) > threshold.rank) take_highest_bit(ties);
     return ties;
   }
 
-  __device__ Share collect(uint32_t marks) {
+  __device__ OutputRange collect(uint32_t marks) {
     const uint32_t own_count = __popc(marks);
     const Sum sum = block.sum(own_count | earlier_winners << 16);
     Candidate* next = block.shared.winners + (sum.before & 0xFFFF) + own_count;
@@ -219,4 +220,4 @@ class ResidentRow {
   uint32_t earlier_winners = 0;  // Summed over the threads, the winners in earlier blocks.
 };
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,10 +1,11 @@
 // Guesses from a sample where to cut a row, so that a few more than k scores pass.
+
 #pragma once
 
 #include "top_k/block.cuh"
 #include "top_k/window.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 // Keys above `key` pass, and so does `key` itself before the position `ties_end`. What passes is
 // therefore always a head of the ranking: it holds the top k as soon as it holds k scores.
@@ -59,11 +60,11 @@ class Sample {
     }
   }
 
-  // `caution` multiplies the number of scores that should pass.
-  __device__ Cut cut(uint32_t k, float caution) {
+  // `margin` multiplies the number of scores that should pass.
+  __device__ Cut cut(uint32_t k, float margin) {
     // Four standard deviations: about one row of independent scores in 30,000 falls short.
     const float expected = float(k * runs * Block::kThreads) * reciprocal(window_runs);
-    uint32_t rank = caution * (expected + 4 * square_root(expected) + 4.5f);
+    uint32_t rank = margin * (expected + 4 * square_root(expected) + 4.5f);
     if (runs > 1) asm volatile("cp.async.wait_all;" ::: "memory");
     if (rank >= 4 * runs * Block::kThreads) return {kLowestKey, kEverywhere, kNoKey};
     for_each_run([](uint4& run) {
@@ -115,7 +116,7 @@ class Sample {
       return uint4{4 *
                    (first_run + uint32_t((block.thread + 1ull) * window_runs >> kThreadBits) + 1)};
     };
-    return block.announce(rank - 1 - before < count, own_end).x;
+    return block.broadcast(rank - 1 - before < count, own_end).x;
   }
 
   static __device__ float square_root(float x) {
@@ -124,4 +125,4 @@ class Sample {
   }
 };
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,10 +1,11 @@
 // The exact selection: the k best of a block's candidates, which are in order of position.
+
 #pragma once
 
 #include "top_k/block.cuh"
 #include "top_k/sample.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 // The winners are the candidates above `key`, and the first `ties` of those that have it.
 struct LastWinner {
@@ -20,12 +21,12 @@ __device__ void for_each_key(Groups for_each_group, Visit visit) {
 }
 
 template <typename Block, typename Groups>
-__device__ Range occupied(Block& block, Groups for_each_group, Range range) {
+__device__ Range occupied_range(Block& block, Groups for_each_group, Range range) {
   Range seen = {0xFFFFFFFFu, 0};
   for_each_key(for_each_group, [&](uint32_t key) {
     if (range.holds(key)) seen = {min(seen.low, key), max(seen.high, key)};
   });
-  return block.hull(seen);
+  return block.min_max(seen);
 }
 
 // Every warp ranks the few keys that are left, one in each lane.
@@ -59,7 +60,7 @@ __device__ LastWinner find_last_winner(Block& block, Groups for_each_group, uint
   if (block.thread == 0) block.shared.finalist_count = 0;
   Range range = {cut.key, 0xFFFFFFFFu};
   uint32_t rank = k, top = cut.best;  // The first bin also takes the keys above `top`.
-  if (top <= range.low) range = occupied(block, for_each_group, range), top = range.high;
+  if (top <= range.low) range = occupied_range(block, for_each_group, range), top = range.high;
   while (range.low != range.high) {
     const uint32_t span = top - range.low, shift = 32 - __clz(span / Block::kBins);
     for_each_key(for_each_group, [&](uint32_t key) {
@@ -76,7 +77,7 @@ __device__ LastWinner find_last_winner(Block& block, Groups for_each_group, uint
     if (count == rank) return {low, kAllTies};
     if (low == high) break;
     if (count <= 32) return among_finalists(block, for_each_group, range, count, rank);
-    range = occupied(block, for_each_group, range), top = range.high;
+    range = occupied_range(block, for_each_group, range), top = range.high;
   }
   return {range.low, rank};
 }
@@ -101,14 +102,14 @@ class Selection {
   }
 
   // Writes the winners in order of position.
-  __device__ void collect(LastWinner bar) {
-    const Sum counts = count(bar.key);
-    int32_t ties_left = bar.ties - counts.before / kTie;
+  __device__ void collect(LastWinner threshold) {
+    const Sum counts = count(threshold.key);
+    int32_t ties_left = threshold.ties - counts.before / kTie;
     Candidate* next =
-        block.shared.winners + counts.before % kTie + min(counts.before / kTie, bar.ties);
+        block.shared.winners + counts.before % kTie + min(counts.before / kTie, threshold.ties);
     for_each_candidate([&](Candidate candidate) {
-      const bool wins = candidate.key >= bar.key + (ties_left <= 0);
-      ties_left -= candidate.key == bar.key;
+      const bool wins = candidate.key >= threshold.key + (ties_left <= 0);
+      ties_left -= candidate.key == threshold.key;
       if (wins) *next++ = candidate;
     });
     __syncthreads();
@@ -137,13 +138,13 @@ class Selection {
   }
 
   // Counts 1 for each better key and kTie for each equal one.
-  __device__ Sum count(uint32_t bar) {
+  __device__ Sum count(uint32_t threshold) {
     uint32_t counts = 0;
     for_each_key([&](uint32_t key) {
       asm("{ .reg .pred p, q; setp.gt.u32 p, %1, %2; setp.eq.u32 q, %1, %2;"
           "  @p add.u32 %0, %0, 1; @q add.u32 %0, %0, %3; }"
           : "+r"(counts)
-          : "r"(key), "r"(bar), "n"(kTie));
+          : "r"(key), "r"(threshold), "n"(kTie));
     });
     return block.sum(counts);
   }
@@ -153,8 +154,8 @@ class Selection {
 template <typename Block>
 __device__ Cut shrink(Block& block, uint32_t groups, uint32_t k, Cut cut) {
   Selection<Block> selection(block, groups);
-  const LastWinner bar = selection.last_winner(k, cut);
-  selection.collect(bar);
+  const LastWinner threshold = selection.last_winner(k, cut);
+  selection.collect(threshold);
 #pragma unroll 1
   for (uint32_t i = block.thread; i < k; i += Block::kThreads) {
     const Candidate winner = block.shared.winners[i];
@@ -162,7 +163,7 @@ __device__ Cut shrink(Block& block, uint32_t groups, uint32_t k, Cut cut) {
     block.shared.candidates.positions[i] = winner.position;
   }
   block.close_list(k);
-  return {bar.key, 0, cut.best};
+  return {threshold.key, 0, cut.best};
 }
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

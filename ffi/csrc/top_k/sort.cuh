@@ -1,9 +1,10 @@
 // Puts the winners best first.
+
 #pragma once
 
 #include "top_k/block.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 // A stable sort by one byte of the key at a time, so ties stay in order of position. Each warp has
 // a stretch of the winners, and a 16-bit counter for each value of the byte.
@@ -58,7 +59,7 @@ __device__ void sort_winners(Block& block, uint32_t count) {
   for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
     keys = {min(keys.low, shared.winners[i].key), max(keys.high, shared.winners[i].key)};
   }
-  keys = block.hull(keys);
+  keys = block.min_max(keys);
   const WideningBins<Block::kBins> bins = {keys.high};
 #pragma unroll 1
   for (uint32_t i = block.thread; i < count; i += Block::kThreads) {
@@ -91,4 +92,4 @@ __device__ void sort_winners(Block& block, uint32_t count) {
   __syncthreads();
 }
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

@@ -1,18 +1,20 @@
-// The blocks that hold one row in their registers: one alone, or a cluster together.
+// A team is the blocks that hold one row in their registers: a single block, or a cluster.
+// `ClusterTeam` explains the methods, which have little to do for a single block.
+
 #pragma once
 
 #include "top_k/cluster.cuh"
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 // The bin of the last winner. `rank` counts within it, and `earlier` of its scores lie in earlier
 // blocks.
-struct Bar {
+struct Threshold {
   uint32_t bin, rank, count, earlier;
 };
 
 template <typename Block>
-struct Alone {
+struct BlockTeam {
   static constexpr uint32_t kBins = Block::kBins;
   static constexpr uint32_t member = 0, size = 1;
   struct Shared {};
@@ -20,22 +22,23 @@ struct Alone {
   Block& block;
 
   template <typename Unused>
-  __device__ Alone(Block& block, Unused&) : block(block) {}
+  __device__ BlockTeam(Block& block, Unused&) : block(block) {}
 
-  __device__ void enlist(uint32_t) {}
+  __device__ void set_size(uint32_t) {}
 
-  __device__ Bar find_bar(uint32_t rank, uint32_t& /*earlier_winners*/) {
+  __device__ Threshold find_threshold(uint32_t rank, uint32_t& /*earlier_winners*/) {
     const uint4 found = block.find_bin(
         rank, [&](Bin bin) { return uint4{bin.index, rank - bin.before, bin.count}; });
     return {found.x, found.y, found.z, 0};
   }
 
-  __device__ Range hull(Range own) { return block.hull(own); }
-  __device__ const Candidate* share_finalists(Bar) { return block.shared.spare; }
+  __device__ Range min_max(Range own) { return block.min_max(own); }
+  __device__ const Candidate* share_finalists(Threshold) { return block.shared.spare; }
   __device__ void hand_winners_to_first(uint32_t, uint32_t, uint32_t) {}
-  __device__ void meet() { __syncthreads(); }
+  __device__ void sync() { __syncthreads(); }
 };
 
+// What the other blocks write to this one's shared memory, and the mbarriers that count its bytes.
 template <typename Block>
 struct alignas(16) Inbox {
   uint16_t histograms[kMaxClusterSize][Block::kThreads];
@@ -48,7 +51,7 @@ struct alignas(16) Inbox {
 
 // Each block sends to all, so that every one of them can take each decision by itself.
 template <typename Block>
-class Together {
+class ClusterTeam {
  public:
   static constexpr uint32_t kBins = Block::kThreads;
   static_assert(Block::kWarps == kMaxClusterSize, "a warp sends to each block");
@@ -57,7 +60,7 @@ class Together {
   const uint32_t member = blockIdx.y;
   uint32_t size;
 
-  __device__ Together(Block& block, Shared& inbox) : block(block), inbox(inbox) {
+  __device__ ClusterTeam(Block& block, Shared& inbox) : block(block), inbox(inbox) {
     if (block.thread == 0) {
       for (uint64_t* barrier : {&inbox.has_histograms, &inbox.has_details, &inbox.has_winners}) {
         asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(barrier)) : "memory");
@@ -68,13 +71,13 @@ class Together {
   }
 
   // The first `count` blocks stay. By now all can receive.
-  __device__ void enlist(uint32_t count) {
+  __device__ void set_size(uint32_t count) {
     size = count;
     Cluster<Block>::wait();
   }
 
   // Adds to `earlier_winners` this thread's part of the better bins' scores in earlier blocks.
-  __device__ Bar find_bar(uint32_t rank, uint32_t& earlier_winners) {
+  __device__ Threshold find_threshold(uint32_t rank, uint32_t& earlier_winners) {
     __syncthreads();
     if (block.warp < size) {
 #pragma unroll
@@ -96,14 +99,15 @@ class Together {
     const uint32_t before = block.sum(count).before;
     block.shared.histogram[block.thread] = 0;
     if (before + count < rank) earlier_winners += earlier;
-    const uint4 found = block.announce(rank - 1 - before < count, [&] {
+    const uint4 found = block.broadcast(rank - 1 - before < count, [&] {
       return uint4{block.thread, rank - before, count, earlier};
     });
     return {found.x, found.y, found.z, found.w};
   }
 
-  __device__ Range hull(Range own) {
-    own = block.hull(own);
+  // The smallest range that holds those of all the team's threads.
+  __device__ Range min_max(Range own) {
+    own = block.min_max(own);
     if (block.thread < size) {
       send(block.thread, &inbox.ranges[member], {own.low, own.high}, inbox.has_details);
     }
@@ -112,16 +116,17 @@ class Together {
     return {__reduce_min_sync(kAllLanes, other.x), __reduce_max_sync(kAllLanes, other.y)};
   }
 
-  __device__ const Candidate* share_finalists(Bar bar) {
+  // Gives every block the whole team's scores in the threshold's bin.
+  __device__ const Candidate* share_finalists(Threshold threshold) {
     if (block.warp < size) {
 #pragma unroll 1
       for (uint32_t i = block.lane; i < block.shared.finalist_count; i += 32) {
         const Candidate finalist = block.shared.spare[i];
-        send(block.warp, &inbox.finalists[bar.earlier + i], {finalist.key, finalist.position},
+        send(block.warp, &inbox.finalists[threshold.earlier + i], {finalist.key, finalist.position},
              inbox.has_details);
       }
     }
-    receive(inbox.has_details, bar.count * sizeof(Candidate), phase);
+    receive(inbox.has_details, threshold.count * sizeof(Candidate), phase);
     return inbox.finalists;
   }
 
@@ -136,7 +141,7 @@ class Together {
   }
 
   // Afterwards each block sees what the others have written to global memory.
-  __device__ void meet() {
+  __device__ void sync() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   }
 
@@ -174,11 +179,11 @@ class Together {
 
 // The host needs only its size, and a chip without clusters never launches it.
 template <typename Block>
-struct Together : Alone<Block> {
+struct ClusterTeam : BlockTeam<Block> {
   using Shared = Inbox<Block>;
-  __device__ Together(Block& block, Shared& inbox) : Alone<Block>(block, inbox) {}
+  __device__ ClusterTeam(Block& block, Shared& inbox) : BlockTeam<Block>(block, inbox) {}
 };
 
 #endif
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

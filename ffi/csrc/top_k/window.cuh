@@ -1,9 +1,10 @@
 // A row's window, read in aligned 16-byte vectors whatever its own alignment.
+
 #pragma once
 
 #include <cstdint>
 
-namespace jax_dsa {
+namespace jax_dsa::top_k {
 
 // Leaves `vector` alone unless `is_wanted`.
 template <uint32_t kOffset>
@@ -47,4 +48,4 @@ struct Window {
   }
 };
 
-}  // namespace jax_dsa
+}  // namespace jax_dsa::top_k

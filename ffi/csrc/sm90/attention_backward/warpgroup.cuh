@@ -3,43 +3,56 @@
 #pragma once
 
 #include "sm90/attention_backward/throttle.cuh"
+#include "sm90/common/cluster.cuh"
+#include "sm90/common/cp_async.cuh"
+#include "sm90/common/fragment.cuh"
+#include "sm90/common/mbarrier.cuh"
+#include "sm90/common/named_barrier.cuh"
 
-namespace jax_dsa::mla::backward {
+namespace jax_dsa::sm90::attention::backward {
+
+// One atomic addition of four neighbouring floats.
+__device__ inline void atomic_add(float* to, const float (&x)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
+               : "memory");
+}
 
 template <typename Element, bool kHasTail, int kSides, int kRole>
-struct Worker {
+struct Warpgroup {
   using L = Layout<kHasTail, kSides>;
   static constexpr int kChannels = L::kQueryPanels * kPanelSide, kRowBytes = 2 * kChannels;
-  static constexpr int kFirst = 3 * kRole, kCount = kRole < 2 || kHasTail ? 3 : 2;  // Of d_q.
+  // The panels of the queries that this warpgroup loads, and whose d_q it holds.
+  static constexpr int kFirstPanel = 3 * kRole, kPanels = kRole != kHelperRole || kHasTail ? 3 : 2;
 
   const Problem& problem;
   uint32_t task = blockIdx.x, phase = 0;
-  float shift[2], kept[2];
-  float d_q[kCount][32];
+  float shift[2], kept[2];  // For this thread's two heads.
+  float d_q[kPanels][32];
 
   __device__ void run() {
     for (; task < problem.tasks; task += gridDim.x) {
       int2 slots = read_slots(0);
       start_task();
       gather(slots);
-      if (kRole == 2 && warp() == 0) keep_pace(problem, task);
+      if (kRole == kHelperRole && warp() == 0) throttle(problem, task);
       for (int tile = 0, tiles = problem.tiles_of(task); tile < tiles; ++tile, phase ^= 1) {
-        if constexpr (kRole < 2) differentiate(slots);
-        sync_threads(kBlockBarrier, kThreads);
+        if constexpr (kRole != kHelperRole) find_weights_or_d_dots(slots);
+        named_barrier_sync(kBlockBarrier, kThreads);
         const int2 next = read_slots(min(tile + 1, tiles - 1));
-        add_to_queries();
-        add_to_keys(kRole, slots);  // The additions take longest, so some start at once.
-        sync_threads(kBlockBarrier, kThreads);
+        add_to_d_q();
+        add_to_d_kv(kRole, slots);  // The additions take longest, so some start at once.
+        named_barrier_sync(kBlockBarrier, kThreads);
         if (tile + 1 < tiles) gather(next);
 #pragma unroll
         for (int i = panel_after(kRole); i < L::kKeyPanels; i = panel_after(i)) {
-          add_to_keys(i, slots);
+          add_to_d_kv(i, slots);
         }
         slots = next;
       }
-      sync_threads(kBlockBarrier, kThreads);
-      if (kRole == 2 && thread() % kWarpgroup == 0) report_finished_task(problem);
-      forget(task);
+      named_barrier_sync(kBlockBarrier, kThreads);
+      if (kRole == kHelperRole && thread() % kWarpgroupThreads == 0) report_finished_task(problem);
+      make_opaque(task);
       write_d_q();
     }
   }
@@ -49,7 +62,8 @@ struct Worker {
   }
 
   __device__ static uint32_t key_at(int2 slots, uint32_t slot) {
-    const int even = __shfl_sync(~0u, slots.x, slot / 2), odd = __shfl_sync(~0u, slots.y, slot / 2);
+    const int even = __shfl_sync(kAllLanes, slots.x, slot / 2),
+              odd = __shfl_sync(kAllLanes, slots.y, slot / 2);
     return slot % 2 ? odd : even;
   }
 
@@ -74,24 +88,24 @@ struct Worker {
 
   __device__ void start_task() {
 #pragma unroll
-    for (int i = kFirst; i < kFirst + kCount; ++i) {
+    for (int i = kFirstPanel; i < kFirstPanel + kPanels; ++i) {
       for_each_piece(i, [&](uint32_t offset, size_t head, uint32_t byte, bool exists) {
-        copy_or_zero(L::q(i) + offset, problem.q + head * kRowBytes + byte, exists);
+        cp_async_or_zero(L::q(i) + offset, problem.q + head * kRowBytes + byte, exists);
         if (i == kValuePanels) return;
-        copy_or_zero(L::d_out(i) + offset, problem.d_out + head * kValueBytes + byte, exists);
+        cp_async_or_zero(L::d_out(i) + offset, problem.d_out + head * kValueBytes + byte, exists);
       });
 #pragma unroll
-      for (float& x : d_q[i - kFirst]) x = 0;
+      for (float& x : d_q[i - kFirstPanel]) x = 0;
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32_t head = problem.first_head(task) + result_row(i);
+      const uint32_t head = problem.first_head(task) + accumulator_row(i);
       const size_t place = size_t{problem.row(task)} * problem.heads + head;
       shift[i] = kept[i] = 0;
-      if (kRole == 2 || head >= problem.heads) continue;
-      kept[i] = problem.kept[place] * (kRole == 0 ? 1 : problem.scale);
-      shift[i] =
-          kRole == 0 ? problem.lse[place] * -kLog2E : problem.d_common[place] * problem.scale;
+      if (kRole == kHelperRole || head >= problem.heads) continue;
+      kept[i] = problem.kept[place] * (kRole == kSoftmaxRole ? 1 : problem.scale);
+      shift[i] = kRole == kSoftmaxRole ? problem.lse[place] * -kLog2E
+                                       : problem.d_common[place] * problem.scale;
     }
   }
 
@@ -103,77 +117,80 @@ struct Worker {
       const char* row = kv + size_t{key < problem.keys ? key : 0} * kRowBytes;
 #pragma unroll
       for (int i = kRole; i < L::kKeyPanels; i += 3) {
-        copy_or_zero(L::keys(i) + swizzled(copied_row(j), lane() % 8),
-                     row + L::channel_panel(i) * kPanelRowBytes, key < problem.keys);
+        cp_async_or_zero(L::keys(i) + swizzled(copied_row(j), lane() % 8),
+                         row + L::channel_panel(i) * kPanelRowBytes, key < problem.keys);
       }
     }
-    arrive_after_copies(L::loaded());
+    mbarrier_arrive_after_cp_async(L::keys_full());
   }
 
-  // Role 0 writes the weights, and role 1 the gradient of the dot products.
-  __device__ void differentiate(int2 slots) const {
+  // The softmax role writes the weights, and the gradient role d_dots.
+  __device__ void find_weights_or_d_dots(int2 slots) const {
     float x[32];
-    wait(L::loaded(), phase);
+    mbarrier_wait(L::keys_full(), phase);
     multiply_keys<kSides - 1>(x);
-    wait(L::spent(), phase ^ 1);
-    if constexpr (kSides == 2) trade(x);
-    if (kRole == 0) {
+    mbarrier_wait(L::tile_done(), phase ^ 1);
+    if constexpr (kSides == 2) exchange_partials(x);
+    if (kRole == kSoftmaxRole) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) x[i] = fast_exp2(x[i] * problem.scale_log2 + shift[i / 2 % 2]);
-      mask(x, slots, problem.keys, 0);
+      mask_absent_keys(x, slots, problem.keys, 0);
       store_panel<Element>(L::softmax(), x);
     }
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      x[i] = kRole == 0 ? x[i] * kept[i / 2 % 2] : x[i] * kept[i / 2 % 2] + shift[i / 2 % 2];
+      x[i] = kRole == kSoftmaxRole ? x[i] * kept[i / 2 % 2]
+                                   : x[i] * kept[i / 2 % 2] + shift[i / 2 % 2];
     }
-    sync_threads(kSoftmaxBarrier, 2 * kWarpgroup);
-    if (kRole == 1) multiply_by_softmax(x);
-    store_panel<Element>(kRole == 0 ? L::weights(0) : L::d_dots(0), x);
-    publish_to_products();
+    named_barrier_sync(kSoftmaxBarrier, 2 * kWarpgroupThreads);
+    if (kRole == kGradientRole) multiply_by_softmax(x);
+    store_panel<Element>(kRole == kSoftmaxRole ? L::weights(0) : L::d_dots(0), x);
+    fence_async_proxy();
     if constexpr (kSides == 2) {
       __syncwarp();
       const uint32_t rows = kRole * kPanelBytes + warp() * kWarpBytes;
       if (lane() == 0) {
-        send_bytes(in_partner(L::weights(1) + rows), L::weights(0) + rows, kWarpBytes,
-                   in_partner(L::joined()));
+        tma_copy_remote(in_partner(L::weights(1) + rows), L::weights(0) + rows, kWarpBytes,
+                        in_partner(L::results_full()));
       }
     }
   }
 
+  // A side's queries, or its d_out, times this block's channels of the keys.
   template <int kSide>
   __device__ static void multiply_keys(float (&x)[32]) {
-    const Matrices shared;
-    begin_products();
+    const Descriptors descriptors;
+    wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < (kRole == 0 ? L::kQueryPanels : kValuePanels); ++i) {
+    for (int i = 0; i < (kRole == kSoftmaxRole ? L::kQueryPanels : kValuePanels); ++i) {
 #pragma unroll
       for (int step = 0; step < kStepsPerPanel; ++step) {
         if (L::side_of(i) != kSide) continue;
-        multiply_transposed<Element>(x, shared.at((kRole == 0 ? L::q(i) : L::d_out(i)) + step * 32),
-                                     shared.at(L::keys(L::key_panel_of(i)) + step * 32),
-                                     i > kSide * L::kOwnPanels || step > 0);
+        wgmma_abt<Element>(
+            x, descriptors.at((kRole == kSoftmaxRole ? L::q(i) : L::d_out(i)) + step * 32),
+            descriptors.at(L::keys(L::key_panel_of(i)) + step * 32),
+            i > kSide * L::kOwnPanels || step > 0);
       }
     }
-    finish_products(x);
+    wgmma_commit_and_wait(x);
   }
 
   // Turns this block's part of side 1 into the whole of side 0. Each warp has its own rows of the
   // inbox, so it may overwrite them at once.
-  __device__ void trade(float (&x)[32]) const {
+  __device__ void exchange_partials(float (&x)[32]) const {
     const uint32_t inbox = L::inbox(kRole) + warp() * kWarpBytes + lane() * 16;
     const auto place = [](int i) { return i / 16 * kPanelBytes + i % 16 / 4 * 512; };
     if (threadIdx.x == 0) {
-      arrive_expecting(L::delivered(), 4 * kPanelBytes);
-      arrive_expecting(L::joined(), 2 * kPanelBytes);
+      mbarrier_arrive_expect_tx(L::partials_full(), 4 * kPanelBytes);
+      mbarrier_arrive_expect_tx(L::results_full(), 2 * kPanelBytes);
     }
 #pragma unroll
     for (int i = 0; i < 32; i += 4) {
-      send(in_partner(inbox) + place(i), {x[i], x[i + 1], x[i + 2], x[i + 3]},
-           in_partner(L::delivered()));
+      store_remote(in_partner(inbox) + place(i), {x[i], x[i + 1], x[i + 2], x[i + 3]},
+                   in_partner(L::partials_full()));
     }
     multiply_keys<0>(x);
-    wait(L::delivered(), phase);
+    mbarrier_wait(L::partials_full(), phase);
 #pragma unroll
     for (int i = 0; i < 32; i += 4) {
       const uint4 part = load_piece(inbox + place(i));
@@ -196,34 +213,35 @@ struct Worker {
     }
   }
 
-  __device__ void add_to_queries() {
-    if (kSides == 2 && kRole > 0) wait(L::joined(), phase);
-    const Matrices shared;
-    for (auto& part : d_q) pin(part);
-    begin_products();
+  __device__ void add_to_d_q() {
+    if (kSides == 2 && kRole != kSoftmaxRole) mbarrier_wait(L::results_full(), phase);
+    const Descriptors descriptors;
+    for (auto& part : d_q) fence_registers(part);
+    wgmma_fence();
 #pragma unroll
-    for (int i = kFirst; i < kFirst + kCount; ++i) {
+    for (int i = kFirstPanel; i < kFirstPanel + kPanels; ++i) {
 #pragma unroll
       for (int step = 0; step < kStepsPerPanel; ++step) {
-        multiply<Element>(d_q[i - kFirst], shared.at(L::d_dots(L::side_of(i)) + step * 32),
-                          shared.at(L::keys(L::key_panel_of(i)) + step * kStepBytes), true);
+        wgmma_ab<Element>(d_q[i - kFirstPanel],
+                          descriptors.at(L::d_dots(L::side_of(i)) + step * 32),
+                          descriptors.at(L::keys(L::key_panel_of(i)) + step * kStepBytes), true);
       }
     }
-    finish_products(d_q[0]);
-    for (auto& part : d_q) pin(part);
+    wgmma_commit_and_wait(d_q[0]);
+    for (auto& part : d_q) fence_registers(part);
   }
 
-  // The roles take the keys' panels 0, 5, 8 and 1, 4, 7 and 2, 3, 6. Where there are fewer, role 2
-  // is the last to lose one, since it has no softmax to find.
+  // The roles take the keys' panels 0, 5, 8 and 1, 4, 7 and 2, 3, 6. Where there are fewer, the
+  // helper is the last to lose one, since it has no softmax to find.
   __device__ static constexpr int panel_after(int i) { return i < 3 ? 5 - i : i + 3; }
 
   // A thread adds four neighbours at once, so channel 8a + 2b + c of every 16 goes to 4b + 2a + c.
-  __device__ void add_to_keys(int key_panel, int2 slots) const {
+  __device__ void add_to_d_kv(int key_panel, int2 slots) const {
     float x[32];
-    multiply_heads(x, key_panel);
+    find_d_kv_panel(x, key_panel);
     if (panel_after(key_panel) >= L::kKeyPanels) {
-      if (lane() == 0) arrive(L::spent());
-      if (kSides == 2 && lane() == 0) arrive_in_cluster(in_partner(L::spent()));
+      if (lane() == 0) mbarrier_arrive(L::tile_done());
+      if (kSides == 2 && lane() == 0) mbarrier_arrive_remote(in_partner(L::tile_done()));
     }
     float* channels =
         problem.d_kv + first_key() * kChannels + L::channel_panel(key_panel) * kPanelSide;
@@ -234,50 +252,51 @@ struct Worker {
   // Neighbouring rows trade halves of 32 channels, so that eight lanes add a whole line to a key.
   __device__ void add_rows(float* channels, const float (&x)[32], int row, int2 slots) const {
     const bool is_odd = lane() / 4 % 2;
-    const uint32_t keys[2] = {uint32_t(__shfl_sync(~0u, slots.x, result_row(row) / 2)),
-                              uint32_t(__shfl_sync(~0u, slots.y, result_row(row) / 2))};
+    const uint32_t keys[2] = {uint32_t(__shfl_sync(kAllLanes, slots.x, accumulator_row(row) / 2)),
+                              uint32_t(__shfl_sync(kAllLanes, slots.y, accumulator_row(row) / 2))};
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
       float parts[2][4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int at = 16 * line + i / 2 * 4 + 2 * row + i % 2;
-        const float traded = __shfl_xor_sync(~0u, is_odd ? x[at] : x[at + 8], 4);
+        const float traded = __shfl_xor_sync(kAllLanes, is_odd ? x[at] : x[at + 8], 4);
         parts[0][i] = is_odd ? traded : x[at], parts[1][i] = is_odd ? x[at + 8] : traded;
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (keys[i] >= problem.keys) continue;
-        add_to_global(channels + size_t{keys[i]} * kChannels + 32 * line, parts[i]);
+        atomic_add(channels + size_t{keys[i]} * kChannels + 32 * line, parts[i]);
       }
     }
   }
 
   // The gradient of the keys' panel `key_panel`, summed over the heads.
-  __device__ void multiply_heads(float (&x)[32], int key_panel) const {
-    if (kSides == 2 && kRole == 0) wait(L::joined(), phase);
-    const Matrices shared;
-    begin_products();
+  __device__ void find_d_kv_panel(float (&x)[32], int key_panel) const {
+    if (kSides == 2 && kRole == kSoftmaxRole) mbarrier_wait(L::results_full(), phase);
+    const Descriptors descriptors;
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < L::kQueryPanels; ++i) {
       if (L::key_panel_of(i) != key_panel) continue;
       const uint32_t d_dots = L::d_dots(L::side_of(i)), weights = L::weights(L::side_of(i));
 #pragma unroll
       for (int rows = 0; rows < kPanelBytes; rows += kStepBytes) {
-        multiply<Element, true>(x, shared.at(d_dots + rows), shared.at(L::q(i) + rows),
+        wgmma_ab<Element, true>(x, descriptors.at(d_dots + rows), descriptors.at(L::q(i) + rows),
                                 L::side_of(i) > 0 || rows > 0);
         if (i == kValuePanels) continue;
-        multiply<Element, true>(x, shared.at(weights + rows), shared.at(L::d_out(i) + rows), true);
+        wgmma_ab<Element, true>(x, descriptors.at(weights + rows),
+                                descriptors.at(L::d_out(i) + rows), true);
       }
     }
-    finish_products(x);
+    wgmma_commit_and_wait(x);
   }
 
   // Goes through the rows of the queries that this warp refills, to write whole lines.
   __device__ void write_d_q() const {
 #pragma unroll
-    for (int i = kFirst; i < kFirst + kCount; ++i) {
-      store_panel<Element>(L::q(i), d_q[i - kFirst]);
+    for (int i = kFirstPanel; i < kFirstPanel + kPanels; ++i) {
+      store_panel<Element>(L::q(i), d_q[i - kFirstPanel]);
       __syncwarp();
       for_each_piece(i, [&](uint32_t offset, size_t head, uint32_t byte, bool exists) {
         const uint4 piece = load_piece(L::q(i) + offset);
@@ -287,4 +306,4 @@ struct Worker {
   }
 };
 
-}  // namespace jax_dsa::mla::backward
+}  // namespace jax_dsa::sm90::attention::backward

@@ -5,7 +5,7 @@
 #include "common/handler.cuh"
 #include "sm90/attention_common/problem.cuh"
 
-namespace jax_dsa::mla {
+namespace jax_dsa::sm90::attention {
 
 using Floats = ffi::BufferR2<ffi::F32>;
 
@@ -31,7 +31,7 @@ inline ffi::ErrorOr<Problem> read_problem(ffi::AnyBuffer q, ffi::AnyBuffer kv,
   if (!splits || rows % queries || !slots || slots % kTile || rows * head_tiles > INT32_MAX ||
       !is_empty_or_holds(lengths, rows)) {
     return ffi::Unexpected(ffi::Error::InvalidArgument(
-        "sparse_mla takes indices[B * T * parts, a multiple of 64], and a length for each of "
+        "sparse_mla takes indices[B * T * splits, a multiple of 64], and a length for each of "
         "those rows or for none"));
   }
   Problem problem = {bytes(q), bytes(kv), indices.typed_data(), data_or_null(lengths)};
@@ -46,4 +46,4 @@ inline ffi::ErrorOr<Problem> read_problem(ffi::AnyBuffer q, ffi::AnyBuffer kv,
   return problem;
 }
 
-}  // namespace jax_dsa::mla
+}  // namespace jax_dsa::sm90::attention

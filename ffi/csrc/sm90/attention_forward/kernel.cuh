@@ -1,47 +1,50 @@
-// Sparse MLA's forward pass on Hopper.
+// Sparse MLA's forward pass. README.md explains the design.
 //
-// A task is up to 64 heads of one query, and a block works through its tasks as one stream of
-// 64-row tiles: a task's queries, then its keys. One warpgroup scores, and two sum the values.
-// Since the queries live in the scorer's registers, shared memory has room for three tiles, and the
-// gather never stops, not even between tasks.
+// A persistent block works through its tasks as one stream of 64-row tiles: a task's queries, then
+// its keys. One warpgroup finds the softmax, and two multiply it by the values. Since the queries
+// live in the first one's registers, shared memory has room for three stages, and the gather never
+// stops, not even between tasks.
 
 #pragma once
 
+#include "common/dependent_launch.cuh"
+#include "sm90/attention_common/launch.cuh"
 #include "sm90/attention_forward/short_kernel.cuh"
 #include "sm90/attention_forward/softmax_warpgroup.cuh"
 #include "sm90/attention_forward/value_warpgroup.cuh"
 
-namespace jax_dsa::mla {
+namespace jax_dsa::sm90::attention::forward {
 
 template <typename Element, bool kHasTail>
-__global__ __launch_bounds__(kThreads, 1) void sparse_mla(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_kernel(const __grid_constant__ Problem problem) {
   if (threadIdx.x < 2 * kStages) {
     const Stage stage{threadIdx.x / 2};
-    init_barrier(stage.loaded(threadIdx.x % 2), kWarpgroup);
-    init_barrier(stage.scored(threadIdx.x % 2), kWarpgroup);
+    mbarrier_init(stage.full(threadIdx.x % 2), kWarpgroupThreads);
+    mbarrier_init(stage.scored(threadIdx.x % 2), kWarpgroupThreads);
   }
   __syncthreads();
-  allow_next_kernel();
+  allow_dependent_launch();
   const int role = warpgroup();
   if (role == 0) {
     grow_registers<184>();
-    Scorer<Element, kHasTail> scorer;
-    scorer.run(problem);
+    SoftmaxWarpgroup<Element, kHasTail> softmax;
+    softmax.run(problem);
   } else {
     shrink_registers<160>();
-    Summer<Element, kHasTail>{problem, role - 1}.run();
+    ValueWarpgroup<Element, kHasTail>{problem, role - 1}.run();
   }
 }
 
 template <typename Element, bool kHasTail>
 cudaError_t launch(Problem problem, cudaStream_t stream) {
-  int processors;
-  if (auto error = read_device(processors, cudaDevAttrMultiProcessorCount)) return error;
+  int multiprocessors;
+  JAX_DSA_TRY(read_device(multiprocessors, cudaDevAttrMultiProcessorCount));
   // Fewer heads take less time to load and to write, which is most of what a short task does.
   const uint32_t rows = problem.tasks / problem.head_tiles.value();
   for (uint32_t heads = kTile / 2; heads >= 16; heads /= 2) {
     const uint32_t head_tiles = (problem.heads - 1) / heads + 1;
-    if (uint64_t{rows} * head_tiles > processors) break;
+    if (uint64_t{rows} * head_tiles > multiprocessors) break;
     problem.task_heads = heads, problem.head_tiles = head_tiles, problem.tasks = rows * head_tiles;
   }
   // Tasks have so few heads only if each gets a multiprocessor.
@@ -49,7 +52,7 @@ cudaError_t launch(Problem problem, cudaStream_t stream) {
     return problem.tiles == 1 ? launch_short<ShortTask<Element, kHasTail, 1>>(problem, stream)
                               : launch_short<ShortTask<Element, kHasTail, 2>>(problem, stream);
   }
-  return launch_resident(sparse_mla<Element, kHasTail>, problem, kSharedBytes, 1, stream);
+  return launch_persistent(forward_kernel<Element, kHasTail>, problem, kSharedBytes, 1, stream);
 }
 
-}  // namespace jax_dsa::mla
+}  // namespace jax_dsa::sm90::attention::forward

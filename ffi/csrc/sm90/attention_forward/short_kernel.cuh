@@ -1,17 +1,22 @@
 // Sparse MLA's forward pass for a few short rows, where latency is all that counts.
 //
 // A block has one task, of up to 32 heads and two tiles of keys, and takes each step with all its
-// warps at once. Its products have the keys on the left, so that they suit few heads.
+// warps at once. Its WGMMAs have the keys on the left, so that they suit few heads.
 
 #pragma once
 
 #include <cfloat>
 
-#include "sm90/attention_common/problem.cuh"
+#include "common/dependent_launch.cuh"
+#include "common/runtime.cuh"
+#include "sm90/attention_common/tile.cuh"
+#include "sm90/common/cp_async.cuh"
+#include "sm90/common/fragment.cuh"
+#include "sm90/common/wgmma.cuh"
 
-namespace jax_dsa::mla {
+namespace jax_dsa::sm90::attention::forward {
 
-constexpr int kShortThreads = 4 * kWarpgroup;
+constexpr int kShortThreads = 4 * kWarpgroupThreads;
 constexpr int kShortHeads = 32;
 constexpr int kShortTiles = 2;
 
@@ -24,7 +29,7 @@ template <typename Element, bool kHasTail, int kTiles>
 class ShortTask {
   static constexpr int kPanels = kValuePanels + kHasTail, kRowBytes = kPanels * kPanelRowBytes;
   static constexpr int kHeadLanes = kShortThreads / kShortHeads;
-  static constexpr int kOwnPanels = kValuePanels * kWarpgroup / kShortThreads;
+  static constexpr int kOwnPanels = kValuePanels * kWarpgroupThreads / kShortThreads;
 
  public:
   struct Shared {
@@ -38,13 +43,13 @@ class ShortTask {
 
   __device__ void run() {
     gather();
-    finish_copies();
-    publish_to_products();
+    cp_async_wait_all();
+    fence_async_proxy();
     __syncthreads();
     if (group < kTiles) score(group);
     __syncthreads();
-    weigh();
-    publish_to_products();
+    softmax();
+    fence_async_proxy();
     __syncthreads();
     sum_values();
     __syncthreads();
@@ -80,30 +85,31 @@ class ShortTask {
     const char* from = matrix + size_t{index < count ? index : 0} * kRowBytes + piece * 16;
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      copy_or_zero(to + i * sizeof(panels[0]), from + i * kPanelRowBytes, index < count);
+      cp_async_or_zero(to + i * sizeof(panels[0]), from + i * kPanelRowBytes, index < count);
     }
   }
 
   __device__ void score(int tile) {
-    const Matrix keys(shared_address(shared.keys[tile])), queries(shared_address(shared.vectors));
+    const MatrixDescriptor keys(shared_address(shared.keys[tile])),
+        queries(shared_address(shared.vectors));
     float x[16];
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kPanels * kStepsPerPanel; ++i) {
       const int panel = i / kStepsPerPanel, byte = i % kStepsPerPanel * 32;
-      multiply_transposed<Element>(x, keys.at(panel * kPanelBytes + byte),
-                                   queries.at(panel * sizeof(shared.vectors[0]) + byte), i > 0);
+      wgmma_abt<Element>(x, keys.at(panel * kPanelBytes + byte),
+                         queries.at(panel * sizeof(shared.vectors[0]) + byte), i > 0);
     }
-    finish_products(x);
+    wgmma_commit_and_wait(x);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      shared.logits[i / 4 * 8 + lane() % 4 * 2 + i % 2][tile * kTile + result_row(i / 2 % 2)] =
+      shared.logits[i / 4 * 8 + lane() % 4 * 2 + i % 2][tile * kTile + accumulator_row(i / 2 % 2)] =
           x[i];
     }
   }
 
   // A head's lanes take four slots each from every tile. The softmax is in base 2.
-  __device__ void weigh() {
+  __device__ void softmax() {
     float x[kTiles][4], top = -FLT_MAX, total = 0;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -116,13 +122,13 @@ class ShortTask {
         top = fmaxf(top, x[tile][i]);
       }
     }
-    top = across<1, kHeadLanes>(top, fmaxf);
+    top = reduce_lanes<1, kHeadLanes>(top, fmaxf);
 #pragma unroll
     for (auto& four : x) {
 #pragma unroll
       for (float& logit : four) total += logit = fast_exp2(logit - top);
     }
-    total = across<1, kHeadLanes>(total, __fadd_rn);
+    total = reduce_lanes<1, kHeadLanes>(total, __fadd_rn);
     if (own_head < heads && head_lane == 0) {
       problem.lse[own_place()] = (top + __log2f(total)) * (1 / kLog2E);
     }
@@ -137,24 +143,24 @@ class ShortTask {
   }
 
   __device__ void sum_values() {
-    const Matrix values(shared_address(shared.keys[0][group * kOwnPanels]));
-    const Matrix weights(shared_address(shared.weights));
+    const MatrixDescriptor values(shared_address(shared.keys[0][group * kOwnPanels]));
+    const MatrixDescriptor weights(shared_address(shared.weights));
     float sums[kOwnPanels][16];
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kTiles * kStepsPerPanel; ++i) {
       const int tile = i / kStepsPerPanel, step = i % kStepsPerPanel;
 #pragma unroll
       for (int panel = 0; panel < kOwnPanels; ++panel) {
-        multiply_transposed<Element, true>(
+        wgmma_abt<Element, true>(
             sums[panel], values.at((tile * kPanels + panel) * kPanelBytes + step * kStepBytes),
             weights.at(tile * sizeof(shared.weights[0]) + step * 32), i > 0);
       }
     }
-    finish_products(sums[0]);
+    wgmma_commit_and_wait(sums[0]);
 #pragma unroll
     for (int panel = 0; panel < kOwnPanels; ++panel) {
-      pin(sums[panel]);
+      fence_registers(sums[panel]);
       store_transposed<Element>(shared_address(shared.vectors[group * kOwnPanels + panel]),
                                 sums[panel]);
     }
@@ -187,24 +193,21 @@ class ShortTask {
 };
 
 template <typename Task>
-__global__ __launch_bounds__(kShortThreads) void sparse_mla_short(
-    const __grid_constant__ Problem problem) {
-  allow_next_kernel();
+__global__ void __launch_bounds__(kShortThreads)
+    short_kernel(const __grid_constant__ Problem problem) {
+  allow_dependent_launch();
   Task(problem).run();
 }
 
 template <typename Task>
 cudaError_t launch_short(const Problem& problem, cudaStream_t stream) {
-  constexpr auto kKernel = sparse_mla_short<Task>;
+  constexpr auto kKernel = short_kernel<Task>;
   constexpr int kBytes = sizeof(typename Task::Shared);
-  if (auto error =
-          cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes)) {
-    return error;
-  }
+  JAX_DSA_TRY(allow_shared_bytes(kKernel, kBytes));
   const uint32_t head_tiles = problem.head_tiles.value();
   const cudaLaunchConfig_t config = {dim3(head_tiles, problem.tasks / head_tiles), kShortThreads,
                                      kBytes, stream};
   return cudaLaunchKernelEx(&config, kKernel, problem);
 }
 
-}  // namespace jax_dsa::mla
+}  // namespace jax_dsa::sm90::attention::forward

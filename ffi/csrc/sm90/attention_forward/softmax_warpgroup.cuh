@@ -4,12 +4,15 @@
 
 #include <cfloat>
 
-#include "sm90/attention_common/problem.cuh"
+#include "sm90/attention_forward/layout.cuh"
+#include "sm90/common/mbarrier.cuh"
+#include "sm90/common/named_barrier.cuh"
+#include "sm90/common/wgmma.cuh"
 
-namespace jax_dsa::mla {
+namespace jax_dsa::sm90::attention::forward {
 
 // The online softmax of this thread's two heads, in base 2.
-struct Softmax {
+struct OnlineSoftmax {
   // The reference point moves only for a logit this far above it, so the sums are seldom rescaled.
   static constexpr float kSlack = 6;
 
@@ -17,17 +20,17 @@ struct Softmax {
   float total[2] = {0, 0};
 
   // Replaces logits by weights, and gives the factors by which earlier weights shrink.
-  __device__ void add(float (&x)[32], float (&decay)[2]) {
+  __device__ void add(float (&x)[32], float (&rescale)[2]) {
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
       float top = -FLT_MAX;
 #pragma unroll
       for (int i = 2 * head; i < 32; i += 4) top = fmaxf(top, fmaxf(x[i], x[i + 1]));
-      top = across<1, 4>(top, fmaxf);
+      top = reduce_lanes<1, 4>(top, fmaxf);
       if (top <= reference[head] + kSlack) top = reference[head];
-      decay[head] = fast_exp2(reference[head] - top);
+      rescale[head] = fast_exp2(reference[head] - top);
       reference[head] = top;
-      total[head] *= decay[head];
+      total[head] *= rescale[head];
     }
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
@@ -37,11 +40,12 @@ struct Softmax {
   }
 
   // Writes the log-sum-exp, and scales the last tile's factors so that the sums end as means.
-  __device__ void finish(const Problem& problem, uint32_t task, float (&x)[32], float (&decay)[2]) {
+  __device__ void finish(const Problem& problem, uint32_t task, float (&x)[32],
+                         float (&rescale)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float sum = across<1, 4>(total[i], __fadd_rn);
-      const uint32_t first = problem.first_head(task), head = dealt_head(result_row(i));
+      const float sum = reduce_lanes<1, 4>(total[i], __fadd_rn);
+      const uint32_t first = problem.first_head(task), head = interleaved_head(accumulator_row(i));
       float sink = 0;
       if (head < problem.count_heads(first)) {
         const size_t place = size_t{problem.row(task)} * problem.heads + first + head;
@@ -49,7 +53,7 @@ struct Softmax {
         if (problem.sinks) sink = fast_exp2(__ldg(problem.sinks + place) * kLog2E - reference[i]);
       }
       const float normalizer = sum == 0 ? 0 : __fdividef(1, sum + sink);
-      decay[i] *= normalizer;
+      rescale[i] *= normalizer;
 #pragma unroll
       for (int j = 2 * i; j < 32; j += 4) x[j] *= normalizer, x[j + 1] *= normalizer;
     }
@@ -57,7 +61,8 @@ struct Softmax {
 };
 
 template <typename Element, bool kHasTail>
-struct Scorer {
+struct SoftmaxWarpgroup {
+  // The last 16 value channels go to the strip in shared memory, and the tail to its own panel.
   static constexpr int kStepsInRegisters = kValuePanels * kStepsPerPanel - 1;
 
   uint32_t queries[kStepsInRegisters + 1][4];
@@ -68,36 +73,37 @@ struct Scorer {
       const int tiles = problem.tiles_of(task);
       const int2* indices = reinterpret_cast<const int2*>(problem.indices_of(task));
       take_queries();
-      Softmax softmax;
+      OnlineSoftmax softmax;
       for (int tile = 0; tile < tiles; ++tile) {
-        float x[32], decay[2];
+        float x[32], rescale[2];
         const int2 pair = __ldg(indices + tile * 32 + threadIdx.x % 32);
         start_logits(x, tile > 0);
-        finish_products(x);
+        wgmma_commit_and_wait(x);
 #pragma unroll
         for (float& logit : x) logit *= problem.scale_log2;
-        mask(x, pair, problem.keys, -INFINITY);
-        softmax.add(x, decay);
-        if (tile == tiles - 1) softmax.finish(problem, task, x, decay);
-        if (kHasTail) sync_threads(kScorerBarrier, kWarpgroup);  // Every warp has read the tail.
+        mask_absent_keys(x, pair, problem.keys, -INFINITY);
+        softmax.add(x, rescale);
+        if (tile == tiles - 1) softmax.finish(problem, task, x, rescale);
+        if (kHasTail)
+          named_barrier_sync(kSoftmaxBarrier, kWarpgroupThreads);  // Every warp has read the tail.
 #pragma unroll
         for (int step = 0; step < kStepsPerPanel; ++step) {
           store_columns<Element>(stage.tail(), x, step);
         }
-        store_pair(stage.decay(), decay);
-        publish_to_products();
+        store_pair(stage.rescale(), rescale);
+        fence_async_proxy();
         previous = stage;
         stage.advance();
       }
-      arrive(previous.scored(0));
-      arrive(previous.scored(1));
+      mbarrier_arrive(previous.scored(0));
+      mbarrier_arrive(previous.scored(1));
     }
   }
 
   __device__ void take_queries() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      wait(stage.loaded(half), stage.phase);
+      mbarrier_wait(stage.full(half), stage.phase);
 #pragma unroll
       for (int i = 0; i < kHalfPanels * kStepsPerPanel; ++i) {
         const int step = half * kHalfPanels * kStepsPerPanel + i;
@@ -112,47 +118,46 @@ struct Scorer {
           load_fragment(pairs, fragment(stage.tail(), step));
           store_fragment(fragment(shared_base() + kQueryTailOffset, step), pairs);
         }
-        publish_to_products();
-        sync_threads(kScorerBarrier, kWarpgroup);
+        fence_async_proxy();
+        named_barrier_sync(kSoftmaxBarrier, kWarpgroupThreads);
       }
-      arrive(stage.scored(half));
+      mbarrier_arrive(stage.scored(half));
     }
     stage.advance();
   }
 
-  // The previous tile goes to the summers only as this product ends, so that their products keep
+  // The previous tile goes to the value warpgroups only as these WGMMAs end, so that theirs keep
   // the tensor cores busy during the softmax.
   __device__ void start_logits(float (&x)[32], bool has_previous) {
-    const Matrix keys(stage.panel(0));
+    const MatrixDescriptor keys(stage.panel(0));
 #pragma unroll
     for (int panel = 0; panel < kValuePanels; ++panel) {
       if (panel % kHalfPanels == 0) {
-        wait(stage.loaded(panel / kHalfPanels), stage.phase);
-        publish_to_products();
-        begin_products();
+        mbarrier_wait(stage.full(panel / kHalfPanels), stage.phase);
+        fence_async_proxy();
+        wgmma_fence();
       }
 #pragma unroll
       for (int step = 0; step < kStepsPerPanel; ++step) {
         const int i = panel * kStepsPerPanel + step;
         const uint64_t part = keys.at(panel * kPanelBytes + step * 32);
         if (i < kStepsInRegisters) {
-          multiply_transposed<Element>(x, queries[i], part, i > 0);
+          wgmma_abt<Element>(x, queries[i], part, i > 0);
         } else {
-          multiply_transposed<Element>(x, describe_strip(shared_base() + kQueryStripOffset), part,
-                                       true);
+          wgmma_abt<Element>(x, describe_strip(shared_base() + kQueryStripOffset), part, true);
         }
       }
     }
-    if (has_previous) arrive(previous.scored(0)), arrive(previous.scored(1));
+    if (has_previous) mbarrier_arrive(previous.scored(0)), mbarrier_arrive(previous.scored(1));
     if (kHasTail) {
-      const Matrix tail(shared_base() + kQueryTailOffset);
+      const MatrixDescriptor tail(shared_base() + kQueryTailOffset);
 #pragma unroll
       for (int step = 0; step < kStepsPerPanel; ++step) {
-        multiply_transposed<Element>(x, tail.at(step * 32),
-                                     keys.at(kValuePanels * kPanelBytes + step * 32), true);
+        wgmma_abt<Element>(x, tail.at(step * 32), keys.at(kValuePanels * kPanelBytes + step * 32),
+                           true);
       }
     }
   }
 };
 
-}  // namespace jax_dsa::mla
+}  // namespace jax_dsa::sm90::attention::forward

@@ -1,108 +1,56 @@
-// A warpgroup that owns half of the channels: it gathers them, and sums them with their weights.
+// A warpgroup that owns half of the channels. It consumes a stage by multiplying the weights by
+// those values, and then refills the same stage as its producer.
 
 #pragma once
 
-#include "sm90/attention_common/problem.cuh"
+#include "sm90/attention_forward/producer.cuh"
+#include "sm90/common/named_barrier.cuh"
+#include "sm90/common/wgmma.cuh"
 
-namespace jax_dsa::mla {
-
-// Walks the block's stream of tiles, a whole ring ahead of their use. A warp copies 16 rows of a
-// tile, four at a time.
-template <bool kHasTail>
-struct Gatherer {
-  static constexpr int kRowBytes = (kValuePanels + kHasTail) * kPanelRowBytes;
-
-  const Problem& problem;
-  const int half;
-  uint32_t task = blockIdx.x;
-  int tile = -1, tiles = 0;  // Tile -1 is the queries.
-  uint32_t rows[4];
-
-  // Starts to read which rows the next tile holds, long before they are needed.
-  __device__ void look_ahead() {
-    if (task >= problem.tasks) return;
-    if (tile < 0) {
-      tiles = problem.tiles_of(task);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t head = dealt_head(copied_row(i));
-        rows[i] = head < problem.task_heads ? problem.first_head(task) + head : problem.heads;
-      }
-      return;
-    }
-    const int32_t* indices = problem.indices_of(task) + tile * kTile;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) rows[i] = __ldg(indices + copied_row(i));
-  }
-
-  __device__ void fill(Stage stage) {
-    if (task >= problem.tasks) return;
-    const uint32_t count = tile < 0 ? problem.heads : problem.keys;
-    const uint32_t row = problem.row(task);
-    const uint32_t matrix = tile < 0 ? row / problem.splits : row / problem.rows_per_entry;
-    const char* source = (tile < 0 ? problem.q : problem.kv) + size_t{matrix} * count * kRowBytes +
-                         half * kHalfPanels * kPanelRowBytes + threadIdx.x % 8 * 16;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const bool is_present = rows[i] < count;
-      const char* from = source + size_t{is_present ? rows[i] : 0} * kRowBytes;
-      const uint32_t to =
-          stage.panel(half * kHalfPanels) + swizzled(copied_row(i), threadIdx.x % 8);
-#pragma unroll
-      for (int panel = 0; panel < kHalfPanels + kHasTail; ++panel) {
-        if (panel < kHalfPanels || half == 1) {
-          copy_or_zero(to + panel * kPanelBytes, from + panel * kPanelRowBytes, is_present);
-        }
-      }
-    }
-    arrive_after_copies(stage.loaded(half));
-    if (++tile == tiles) tile = -1, task += gridDim.x;
-    look_ahead();
-  }
-};
+namespace jax_dsa::sm90::attention::forward {
 
 template <typename Element, bool kHasTail>
-struct Summer {
+struct ValueWarpgroup {
   const Problem& problem;
   const int half;
   Stage stage;
   float sums[128];
 
   __device__ void run() {
-    Gatherer<kHasTail> gatherer{problem, half};
-    gatherer.look_ahead();
+    Producer<kHasTail> producer{problem, half};
+    producer.look_ahead();
 #pragma unroll 1
-    for (uint32_t index = 0; index < kStages; ++index) gatherer.fill(Stage{index});
+    for (uint32_t index = 0; index < kStages; ++index) producer.fill(Stage{index});
     for (uint32_t task = blockIdx.x; task < problem.tasks; task += gridDim.x) {
       const int tiles = problem.tiles_of(task);
       for (int tile = -1; tile < tiles; ++tile) {
-        wait(stage.scored(half), stage.phase);
+        mbarrier_wait(stage.scored(half), stage.phase);
         if (tile >= 0) add_tile(tile == 0);
         if (tile == tiles - 1) write_out(task);
-        gatherer.fill(stage);
+        producer.fill(stage);
         stage.advance();
       }
     }
   }
 
   __device__ void add_tile(bool is_first) {
-    const float2 decay = load_pair(stage.decay());
-    if (!is_first && __any_sync(~0u, decay.x != 1 || decay.y != 1)) scale(decay);
-    const Matrix weights(stage.tail()), values(stage.panel(half * kHalfPanels));
-    pin(sums);
-    begin_products();
+    const float2 rescale = load_pair(stage.rescale());
+    if (!is_first && __any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) scale(rescale);
+    const MatrixDescriptor weights(stage.tail()), values(stage.panel(half * kHalfPanels));
+    fence_registers(sums);
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kStepsPerPanel; ++step) {
-      multiply<Element>(sums, weights.at(step * 32), values.at(step * 16 * kPanelRowBytes),
+      wgmma_ab<Element>(sums, weights.at(step * 32), values.at(step * 16 * kPanelRowBytes),
                         step > 0 || !is_first);
     }
-    finish_products(sums);
+    wgmma_commit_and_wait(sums);
     // The second half refills the tail, from which both have read their weights.
     if (kHasTail && half == 1) {
-      sync_threads(kTailBarrier + stage.index, 2 * kWarpgroup);
+      named_barrier_sync(kTailBarrier + stage.index, 2 * kWarpgroupThreads);
     } else {
-      if (kHasTail) pass_threads(kTailBarrier + stage.index, 2 * kWarpgroup);
-      sync_threads(kSummerBarrier + half, kWarpgroup);
+      if (kHasTail) named_barrier_arrive(kTailBarrier + stage.index, 2 * kWarpgroupThreads);
+      named_barrier_sync(kValueBarrier + half, kWarpgroupThreads);
     }
   }
 
@@ -119,7 +67,7 @@ struct Summer {
       store_columns<Element>(panels, sums, step);
     }
     __syncwarp();
-    const uint32_t first_row = threadIdx.x % kWarpgroup / 32 * 16;
+    const uint32_t first_row = threadIdx.x % kWarpgroupThreads / 32 * 16;
     const uint32_t first_head = problem.first_head(task), heads = problem.count_heads(first_head);
     uint4* out = reinterpret_cast<uint4*>(problem.out) + half * 32 + lane +
                  (size_t{problem.row(task)} * problem.heads + first_head) * 64;
@@ -141,4 +89,4 @@ struct Summer {
   }
 };
 
-}  // namespace jax_dsa::mla
+}  // namespace jax_dsa::sm90::attention::forward

@@ -1,4 +1,8 @@
-// Unpacks MXFP4 in registers. kernels/fp4.py explains which vectors fit FP8, and the dealt order.
+// Unpacks MXFP4 in registers.
+//
+// A vector has four blocks of 32 channels, each with its own scale. Most vectors fit FP8 exactly
+// under one scale; the others are misfits, and are widened to bfloat16. The FP8 channels are in
+// interleaved order: four from each block in turn. The Triton scorers follow the same rules.
 
 #pragma once
 
@@ -6,7 +10,7 @@
 
 #include <cstdint>
 
-namespace jax_dsa::decode {
+namespace jax_dsa::sm90::indexer_decode {
 
 __device__ inline float power_of_two(uint32_t scale) {
   return __uint_as_float(max(scale << 23, 1u << 22));
@@ -28,7 +32,7 @@ struct VectorScale {
     spread = largest - min(min(a, b), min(c, d));
   }
 
-  // What the FP8 values of `narrow` are to be multiplied by.
+  // What the FP8 values of `unpack_to_fp8` are to be multiplied by.
   __device__ float of_vector() const { return power_of_two(largest) * (1.f / 64); }
 
   __device__ bool misfits_key() const { return spread > kWidestSpread || largest > 252; }
@@ -48,7 +52,7 @@ __device__ inline uint32_t look_up(uint32_t low, uint32_t high, uint32_t codes) 
 }
 
 // A block's 32 codes as FP8, four to a word. Its scale lies `drop` below the vector's largest.
-__device__ inline void narrow(uint4 codes, uint32_t drop, uint32_t (&words)[8]) {
+__device__ inline void unpack_to_fp8(uint4 codes, uint32_t drop, uint32_t (&words)[8]) {
   // The bytes for 0, 0.5, 1, 1.5 and for 2, 3, 4, 6; then half those of -0 to -6.
   const uint32_t small = 0x6C686000 - drop * 0x08080800, large = 0x7C787470 - drop * 0x08080808;
   const uint32_t minus_small = 0x76747040 - drop * 0x04040400;
@@ -62,7 +66,7 @@ __device__ inline void narrow(uint4 codes, uint32_t drop, uint32_t (&words)[8]) 
 }
 
 // The two codes of a byte, exactly, as a pair of bfloat16.
-__device__ inline uint32_t widen(uint32_t byte, uint32_t scale) {
+__device__ inline uint32_t unpack_to_bf16(uint32_t byte, uint32_t scale) {
   const auto value = [&](uint32_t code) {
     const float tiny = __uint_as_float((code & 7) << 22 | (code & 8) << 28);
     return tiny * 0x1p126f * (scale == 255 ? NAN : power_of_two(scale));
@@ -71,4 +75,4 @@ __device__ inline uint32_t widen(uint32_t byte, uint32_t scale) {
   return pair.y << 16 | pair.x;
 }
 
-}  // namespace jax_dsa::decode
+}  // namespace jax_dsa::sm90::indexer_decode

@@ -1,13 +1,13 @@
-// The XLA FFI handler of a decode step. docs/native-indexer.md gives the format of the call.
+// The XLA FFI handler of the decode indexer. README.md gives the format of the call.
 //
-// It launches both the scorer and the top-k, so that the second can start early.
+// It launches both the scorer and the top-k, so that the second can be a dependent launch.
 
 #include "common/handler.cuh"
 #include "sm90/indexer_decode/launch.cuh"
 #include "sm90/indexer_decode/top_k_epilogue.cuh"
 #include "top_k/launch.cuh"
 
-namespace jax_dsa::decode {
+namespace jax_dsa::sm90::indexer_decode {
 namespace {
 
 using Integers = ffi::Buffer<ffi::S32>;
@@ -28,29 +28,30 @@ Vectors to_vectors(ffi::AnyBuffer values, ffi::AnyBuffer scales) {
           static_cast<const uint32_t*>(scales.untyped_data()), values.element_type() == ffi::U8};
 }
 
-cudaError_t select(const Problem& problem, const Choice& choice, Scratch scratch,
+cudaError_t select(const Problem& problem, const TopKResults& results, top_k::Scratch scratch,
                    cudaStream_t stream) {
-  jax_dsa::Problem top_k = {};
-  top_k.scores = problem.scores;
-  top_k.starts = problem.blocks ? nullptr : problem.starts;
-  top_k.ends = problem.ends;
-  top_k.offsets = choice.offsets;
-  top_k.values = choice.values;
-  top_k.indices = choice.indices;
-  top_k.rows = problem.entries * problem.queries;
-  top_k.columns = problem.columns;
-  top_k.k = choice.k;
-  top_k.by_score = choice.by_score;
-  return TopK<Float32, Resolver>(stream, scratch, {problem, choice}).launch(top_k);
+  top_k::Problem selection = {};
+  selection.scores = problem.scores;
+  selection.starts = problem.blocks ? nullptr : problem.starts;
+  selection.ends = problem.ends;
+  selection.offsets = results.offsets;
+  selection.values = results.values;
+  selection.indices = results.indices;
+  selection.rows = problem.entries * problem.queries;
+  selection.columns = problem.columns;
+  selection.k = results.k;
+  selection.by_score = results.by_score;
+  using TopK = top_k::TopK<top_k::Float32, TopKEpilogue>;
+  return TopK(stream, scratch, {problem, results}).launch(selection);
 }
 
-ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::AnyBuffer q_scales,
-                  ffi::AnyBuffer keys, ffi::AnyBuffer key_scales, ffi::AnyBuffer weights,
-                  Integers starts, Integers ends, Integers offsets,
-                  ffi::BufferR2<ffi::S32> page_table, Integers blocks, Integers first_entry,
-                  ffi::ResultBuffer<ffi::F32> values, ffi::ResultBufferR3<ffi::S32> indices,
-                  ffi::ResultBufferR3<ffi::F32> scores, ffi::ResultBuffer<ffi::U8> scratch,
-                  int64_t block_size, bool by_score) {
+ffi::Error decode_handler(cudaStream_t stream, int32_t device, ffi::AnyBuffer q,
+                          ffi::AnyBuffer q_scales, ffi::AnyBuffer keys, ffi::AnyBuffer key_scales,
+                          ffi::AnyBuffer weights, Integers starts, Integers ends, Integers offsets,
+                          ffi::BufferR2<ffi::S32> page_table, Integers blocks, Integers first_entry,
+                          ffi::ResultBuffer<ffi::F32> values, ffi::ResultBufferR3<ffi::S32> indices,
+                          ffi::ResultBufferR3<ffi::F32> scores, ffi::ResultBuffer<ffi::U8> scratch,
+                          int64_t block_size, bool by_score) {
   if (!are_vectors(q, q_scales, 4) || !are_vectors(keys, key_scales, 3) ||
       (q.element_type() == ffi::U8 && keys.element_type() != ffi::U8)) {
     return ffi::Error::InvalidArgument(
@@ -64,15 +65,16 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
   const int64_t columns =
       blocks.element_count() ? blocks.element_count() / rows * block_size : positions;
   const int64_t sizes = kTileKeys | page_size | (blocks.element_count() ? block_size : 0);
-  const int64_t run_keys = sizes & -sizes;
+  const int64_t run_keys = sizes & -sizes;  // The largest power of two that divides them all.
   const ffi::DataType weight_type = weights.element_type();
-  if ((heads != 32 && heads != 64) || k > kMaxK || (is_paged && !is_power_of_two(page_size)) ||
-      !is_power_of_two(block_size) || run_keys < kShortestRun || pages * page_size > INT32_MAX ||
+  if ((heads != 32 && heads != 64) || k > top_k::kMaxK ||
+      (is_paged && !is_power_of_two(page_size)) || !is_power_of_two(block_size) ||
+      run_keys < kShortestRun || pages * page_size > INT32_MAX ||
       std::max({rows, positions, columns, block_size}) > kLargestSize) {
     return ffi::Error::InvalidArgument(
         "decode takes 32 or 64 heads, pages and blocks of 8 * 2^i keys, from 8 to 2^30 keys in "
         "eights, at most 2^30 queries, and k up to " +
-        std::to_string(kMaxK));
+        std::to_string(top_k::kMaxK));
   }
   if ((weight_type != ffi::F32 && weight_type != ffi::BF16 && weight_type != ffi::F16) ||
       weights.element_count() != rows * heads || !is_empty_or_holds(starts, rows) ||
@@ -104,16 +106,16 @@ ffi::Error decode(cudaStream_t stream, int32_t device, ffi::AnyBuffer q, ffi::An
   problem.run_bits = __builtin_ctzll(run_keys);
   cudaError_t error = (heads == 64 ? score<64> : score<32>)(problem, device, stream);
   if (!error && k) {
-    const Choice choice = {data_or_null(offsets), data_or_null(*values), indices->typed_data(),
-                           static_cast<int>(k), by_score};
-    error = select(problem, choice, {scratch->untyped_data(), scratch->size_bytes()}, stream);
+    const TopKResults results = {data_or_null(offsets), data_or_null(*values),
+                                 indices->typed_data(), static_cast<int>(k), by_score};
+    error = select(problem, results, {scratch->untyped_data(), scratch->size_bytes()}, stream);
   }
   return launch_error("decode", error);
 }
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaDecodeV1, decode,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaDecodeV1, decode_handler,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::PlatformStream<cudaStream_t>>()
                                   .Ctx<ffi::DeviceOrdinal>()
@@ -136,4 +138,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaDecodeV1, decode,
                                   .Attr<bool>("by_score"),
                               {ffi::Traits::kCmdBufferCompatible});
 
-}  // namespace jax_dsa::decode
+}  // namespace jax_dsa::sm90::indexer_decode

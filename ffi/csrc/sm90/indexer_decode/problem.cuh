@@ -1,4 +1,4 @@
-// What a decode step scores, and how a column of its scores leads to a key.
+// What the decode indexer scores, and how a column of its scores leads to a key.
 //
 // A column is a position, unless there are candidates. Then the columns list their keys in order.
 
@@ -8,11 +8,10 @@
 
 #include <cstdint>
 
-namespace jax_dsa::decode {
+namespace jax_dsa::sm90::indexer_decode {
 
 constexpr int kChannels = 128;
 constexpr int kShortestRun = 8;
-constexpr unsigned kWholeWarp = ~0u;
 
 // FP8 values with a float32 scale, or FP4 codes with four scale bytes.
 struct Vectors {
@@ -107,4 +106,4 @@ class KeyFinder {
   const int32_t* blocks_ = nullptr;
 };
 
-}  // namespace jax_dsa::decode
+}  // namespace jax_dsa::sm90::indexer_decode

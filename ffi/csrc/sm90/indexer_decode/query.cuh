@@ -4,12 +4,14 @@
 
 #include <cuda_fp8.h>
 
+#include "sm90/common/warpgroup.cuh"
 #include "sm90/indexer_decode/fp4.cuh"
+#include "sm90/indexer_decode/problem.cuh"
 #include "sm90/indexer_decode/wgmma.cuh"
 
-namespace jax_dsa::decode {
+namespace jax_dsa::sm90::indexer_decode {
 
-constexpr int kScoringThreads = hopper::kWarpgroup;
+constexpr int kConsumerThreads = kWarpgroupThreads;
 
 __device__ inline float load_weight(const Problem& problem, int64_t head) {
   if (problem.weight_type == WeightType::kFloat32) {
@@ -44,69 +46,68 @@ struct QueryBlock {
   }
 };
 
-// As FP8, in dealt order if it is to meet FP4 keys. Returns whether this thread met a misfit.
-template <int kHeads, bool kIsDealt>
+// As FP8, in interleaved order if the keys are FP4. Returns whether this thread met a misfit.
+template <int kHeads, bool kIsInterleaved>
 __device__ inline bool load_query(const Problem& problem, int row, uint8_t* tile, float* weights) {
-  QueryBlock blocks[kHeads * 4 / kScoringThreads];
+  QueryBlock blocks[kHeads * 4 / kConsumerThreads];
 #pragma unroll
-  for (int i = 0; i < kHeads * 4 / kScoringThreads; ++i) {
-    blocks[i] = QueryBlock(problem, int64_t{row} * kHeads, i * kScoringThreads + threadIdx.x);
+  for (int i = 0; i < kHeads * 4 / kConsumerThreads; ++i) {
+    blocks[i] = QueryBlock(problem, int64_t{row} * kHeads, i * kConsumerThreads + threadIdx.x);
   }
   bool misfits = false;
 #pragma unroll
   for (const QueryBlock& x : blocks) {
     float scale = __uint_as_float(x.scale);
-    if constexpr (kIsDealt) {
+    if constexpr (kIsInterleaved) {
       uint32_t words[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) words[i] = x.word(i);
       if (problem.q.is_fp4) {
         const VectorScale whole(x.scale);
-        narrow(x.parts[0], whole.largest - byte_of(x.scale, x.block), words);
+        unpack_to_fp8(x.parts[0], whole.largest - byte_of(x.scale, x.block), words);
         scale = whole.of_vector();
         misfits |= whole.misfits_query(x.parts[0]);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        reinterpret_cast<uint32_t*>(tile + hopper::swizzled(x.head, i))[x.block] = words[i];
+        reinterpret_cast<uint32_t*>(tile + swizzled(x.head, i))[x.block] = words[i];
       }
     } else {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        *reinterpret_cast<uint4*>(tile + hopper::swizzled(x.head, 2 * x.block + i)) = x.parts[i];
+        *reinterpret_cast<uint4*>(tile + swizzled(x.head, 2 * x.block + i)) = x.parts[i];
       }
     }
     weights[weight_place(x.head)] = x.weight * scale;
   }
-  hopper::publish_to_products();
+  fence_async_proxy();
   return misfits;
 }
 
 // The same as bfloat16, in two panels.
 template <int kHeads>
-__device__ inline bool load_wide_query(const Problem& problem, int row, uint8_t* panels,
+__device__ inline bool load_bf16_query(const Problem& problem, int row, uint8_t* panels,
                                        float* weights) {
   const bool is_fp4 = problem.q.is_fp4;
   bool misfits = false;
 #pragma unroll 1
-  for (int item = threadIdx.x; item < kHeads * 4; item += kScoringThreads) {
+  for (int item = threadIdx.x; item < kHeads * 4; item += kConsumerThreads) {
     const QueryBlock x(problem, int64_t{row} * kHeads, item);
     const uint32_t scale = byte_of(x.scale, x.block);
-    uint8_t* panel = panels + x.block / 2 * hopper::kPanelBytes;
+    uint8_t* panel = panels + x.block / 2 * kPanelBytes;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      __nv_fp8x2_e4m3 narrow_pair;
-      narrow_pair.__x = x.word(i / 2) >> i % 2 * 16;
-      const __nv_bfloat162_raw pair = __float22bfloat162_rn(static_cast<float2>(narrow_pair));
-      reinterpret_cast<uint32_t*>(panel +
-                                  hopper::swizzled(x.head, x.block % 2 * 4 + i / 4))[i % 4] =
-          is_fp4 ? widen(x.word(i / 4) >> i % 4 * 8, scale) : pair.y << 16 | pair.x;
+      __nv_fp8x2_e4m3 fp8_pair;
+      fp8_pair.__x = x.word(i / 2) >> i % 2 * 16;
+      const __nv_bfloat162_raw pair = __float22bfloat162_rn(static_cast<float2>(fp8_pair));
+      reinterpret_cast<uint32_t*>(panel + swizzled(x.head, x.block % 2 * 4 + i / 4))[i % 4] =
+          is_fp4 ? unpack_to_bf16(x.word(i / 4) >> i % 4 * 8, scale) : pair.y << 16 | pair.x;
     }
     misfits |= is_fp4 && VectorScale(x.scale).misfits_query(x.parts[0]);
     weights[weight_place(x.head)] = is_fp4 ? x.weight : x.weight * __uint_as_float(x.scale);
   }
-  hopper::publish_to_products();
+  fence_async_proxy();
   return misfits;
 }
 
-}  // namespace jax_dsa::decode
+}  // namespace jax_dsa::sm90::indexer_decode

@@ -4,18 +4,19 @@
 
 #pragma once
 
+#include "common/warp.cuh"
 #include "sm90/indexer_decode/problem.cuh"
 
-namespace jax_dsa::decode {
+namespace jax_dsa::sm90::indexer_decode {
 
 constexpr int kTileKeys = 64;
-constexpr int kMostQueries = 4;  // In a bundle.
+constexpr int kMaxBundleQueries = 4;
 constexpr int kGroupBundles = 256;
 
 // The grid is groups x shares.
 struct Schedule {
   int bundles, entry_bundles, bundle_queries;
-  int least_tiles;    // In a share.
+  int min_tiles;      // In a share.
   bool is_read_once;  // Keys should then not push the scores out of L2.
 };
 
@@ -61,8 +62,8 @@ class Share {
     if (end > first_ + 32) {
       total += schedule.bundle_queries == 1 ? later_rows_tiles(end) : later_tiles(end);
     }
-    total = __reduce_add_sync(kWholeWarp, total);
-    const uint32_t fair = max(total / gridDim.y, schedule.least_tiles);
+    total = __reduce_add_sync(kAllLanes, total);
+    const uint32_t fair = max(total / gridDim.y, schedule.min_tiles);
     const uint32_t extra = total - min(fair * gridDim.y, total);
     done_ = blockIdx.y * fair + min(blockIdx.y, extra);
     stop_ = min(done_ + fair + (blockIdx.y < extra), total);
@@ -75,11 +76,11 @@ class Share {
       uint32_t so_far = own_.tiles();
 #pragma unroll
       for (int step = 1; step < 32; step *= 2) {
-        const uint32_t earlier = __shfl_up_sync(kWholeWarp, so_far, step);
+        const uint32_t earlier = __shfl_up_sync(kAllLanes, so_far, step);
         if (lane_ >= step) so_far += earlier;
       }
-      const int owner = __popc(__ballot_sync(kWholeWarp, passed + so_far <= done_));
-      const auto of_owner = [&](int x) { return __shfl_sync(kWholeWarp, x, min(owner, 31)); };
+      const int owner = __popc(__ballot_sync(kAllLanes, passed + so_far <= done_));
+      const auto of_owner = [&](int x) { return __shfl_sync(kAllLanes, x, min(owner, 31)); };
       if (owner == 32) {
         first_ += 32, passed += of_owner(so_far);
         own_ = own_bundle();
@@ -127,4 +128,4 @@ class Share {
   uint32_t done_, stop_;  // In the group's tiles.
 };
 
-}  // namespace jax_dsa::decode
+}  // namespace jax_dsa::sm90::indexer_decode

@@ -1,12 +1,12 @@
-// The XLA FFI handlers of the Hopper indexer. docs/native-indexer.md gives the format of the calls.
+// The XLA FFI handlers of the prefill indexer. README.md gives the format of the calls.
 
 #include "common/handler.cuh"
-#include "sm90/common/tensor_map.cuh"
+#include "sm90/common/tma.cuh"
 #include "sm90/indexer_prefill/kernel.cuh"
-#include "sm90/indexer_prefill/select.cuh"
-#include "sm90/indexer_prefill/store.cuh"
+#include "sm90/indexer_prefill/store_epilogue.cuh"
+#include "sm90/indexer_prefill/top_k_epilogue.cuh"
 
-namespace jax_dsa::indexer {
+namespace jax_dsa::sm90::indexer_prefill {
 namespace {
 
 using Floats = ffi::Buffer<ffi::F32>;
@@ -48,7 +48,7 @@ struct Inputs {
     }
     Problem problem = {};
     if (const cudaError_t error =
-            map_rows(problem.keys, keys.untyped_data(), key_rows, kTileKeys)) {
+            make_tensor_map(problem.keys, keys.untyped_data(), key_rows, kTileKeys)) {
       return ffi::Unexpected(to_error(error));
     }
     problem.q = static_cast<const uint8_t*>(q.untyped_data());
@@ -68,32 +68,33 @@ struct Inputs {
   }
 };
 
-int count_processors(int device) {
-  int processors = 1;
-  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-  return processors;
+int count_multiprocessors(int device) {
+  int multiprocessors = 1;
+  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+  return multiprocessors;
 }
 
 template <int kHeads, int kQueries = kTileColumns / kHeads>
-ffi::Error store(Problem problem, float* scores, bool fill_outside, int processors,
+ffi::Error store(Problem problem, float* scores, bool fill_outside, int multiprocessors,
                  cudaStream_t stream) {
   // Shorter spans until the blocks get even shares, but a task's start must stay cheap beside it.
   const auto tasks = [&] { return count_tasks<kQueries>(problem); };
-  while (tasks() < 3 * processors && problem.span > (tasks() < processors / 2 ? 256 : 4096)) {
+  while (tasks() < 3 * multiprocessors &&
+         problem.span > (tasks() < multiprocessors / 2 ? 256 : 4096)) {
     problem.span = (problem.span / kStepKeys + 1) / 2 * kStepKeys;
   }
-  return to_error(
-      launch<kHeads>(problem, Storer<kQueries>{scores, fill_outside}, processors, stream));
+  return to_error(launch<kHeads>(problem, StoreEpilogue<kQueries>{scores, fill_outside},
+                                 multiprocessors, stream));
 }
 
-template <int kHeads, typename Sink = Selector<kTileColumns / kHeads>>
+template <int kHeads, typename Epilogue = TopKEpilogue<kTileColumns / kHeads>>
 ffi::Error select(const Problem& problem, const int32_t* offsets, float* scores, int32_t* indices,
-                  int64_t k, bool keeps_empty_rows, int processors, cudaStream_t stream) {
-  if (k < 1 || k > Sink::kMaxK) {
-    return ffi::Error::InvalidArgument("k must be from 1 to " + std::to_string(Sink::kMaxK));
+                  int64_t k, bool keeps_empty_rows, int multiprocessors, cudaStream_t stream) {
+  if (k < 1 || k > Epilogue::kMaxK) {
+    return ffi::Error::InvalidArgument("k must be from 1 to " + std::to_string(Epilogue::kMaxK));
   }
-  const Sink sink = {offsets, scores, indices, static_cast<int>(k), keeps_empty_rows};
-  return to_error(launch<kHeads>(problem, sink, processors, stream));
+  const Epilogue epilogue = {offsets, scores, indices, static_cast<int>(k), keeps_empty_rows};
+  return to_error(launch<kHeads>(problem, epilogue, multiprocessors, stream));
 }
 
 ffi::Error scores_handler(cudaStream_t stream, int32_t device, const Inputs& inputs,
@@ -104,9 +105,8 @@ ffi::Error scores_handler(cudaStream_t stream, int32_t device, const Inputs& inp
     return ffi::Error::InvalidArgument("the indexer gives scores[B, T, N]");
   }
   problem->first_entry = data_or_null(first_entry);
-  return (inputs.heads() == 64 ? store<64> : store<32>)(*problem, scores->typed_data(),
-                                                        fill_outside, count_processors(device),
-                                                        stream);
+  const auto run = inputs.heads() == 64 ? store<64> : store<32>;
+  return run(*problem, scores->typed_data(), fill_outside, count_multiprocessors(device), stream);
 }
 
 ffi::Error top_k_handler(cudaStream_t stream, int32_t device, const Inputs& inputs,
@@ -120,25 +120,23 @@ ffi::Error top_k_handler(cudaStream_t stream, int32_t device, const Inputs& inpu
     return ffi::Error::InvalidArgument(
         "the indexer takes offsets[B, T] and gives indices[B, T, k] and scores like them");
   }
-  return (inputs.heads() == 64 ? select<64> : select<32>)(*problem, data_or_null(offsets),
-                                                          data_or_null(*scores),
-                                                          indices->typed_data(), k,
-                                                          earlier_indices.element_count(),
-                                                          count_processors(device), stream);
+  const auto run = inputs.heads() == 64 ? select<64> : select<32>;
+  return run(*problem, data_or_null(offsets), data_or_null(*scores), indices->typed_data(), k,
+             earlier_indices.element_count(), count_multiprocessors(device), stream);
 }
 
 auto bind_inputs() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<cudaStream_t>>()
       .Ctx<ffi::DeviceOrdinal>()
-      .Arg<ffi::AnyBuffer>()
-      .Arg<Floats>()
-      .Arg<Floats>()
-      .Arg<ffi::AnyBuffer>()
-      .Arg<Floats>()
-      .Arg<Integers>()
-      .Arg<Integers>()
-      .Arg<Integers>();
+      .Arg<ffi::AnyBuffer>()  // q
+      .Arg<Floats>()          // q_scales
+      .Arg<Floats>()          // weights
+      .Arg<ffi::AnyBuffer>()  // keys
+      .Arg<Floats>()          // key_scales
+      .Arg<Integers>()        // page_table
+      .Arg<Integers>()        // starts
+      .Arg<Integers>();       // ends
 }
 
 // Gathers the operands that `bind_inputs` binds into one `Inputs`.
@@ -168,4 +166,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaIndexerTopKV1, with_inputs<top_k_handler>,
                                   .Ret<ffi::BufferR3<ffi::S32>>(),  // indices
                               {ffi::Traits::kCmdBufferCompatible});
 
-}  // namespace jax_dsa::indexer
+}  // namespace jax_dsa::sm90::indexer_prefill

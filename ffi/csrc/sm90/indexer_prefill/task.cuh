@@ -1,14 +1,17 @@
-// What the indexer is asked for, and how it is dealt out to the blocks.
+// What the indexer is asked for, and how the blocks share out its tasks.
 
 #pragma once
 
-#include "sm90/indexer_prefill/wgmma.cuh"
+#include <cuda.h>
 
-namespace jax_dsa::indexer {
+#include <cstdint>
 
-constexpr unsigned kWholeWarp = ~0u;
+#include "common/warp.cuh"
+
+namespace jax_dsa::sm90::indexer_prefill {
+
 constexpr int kChannels = 128;
-constexpr int kTileKeys = 64;             // The rows of one product.
+constexpr int kTileKeys = 64;             // The rows of one WGMMA.
 constexpr int kTileColumns = 256;         // Its columns: all heads of a task's queries.
 constexpr int kStepKeys = 2 * kTileKeys;  // One tile for each scoring warpgroup.
 
@@ -68,38 +71,12 @@ __device__ inline void for_each_task(const Problem& problem, Visit visit) {
     const int query = min(static_cast<int>(threadIdx.x % kQueries), task.queries - 1);
     const Window window = window_of(problem, task.first_row + query);
     const int start = max(window.start, task.span.start), end = min(window.end, task.span.end);
-    const int first = __reduce_min_sync(kWholeWarp, start < end ? start : task.span.end);
-    const int last = __reduce_max_sync(kWholeWarp, start < end ? end : 0);
+    const int first = __reduce_min_sync(kAllLanes, start < end ? start : task.span.end);
+    const int last = __reduce_max_sync(kAllLanes, start < end ? end : 0);
     task.seen = {first & -kStepKeys, (last + kStepKeys - 1) & -kStepKeys};
     if (last == 0) task.seen = {task.span.start, task.span.start};
     visit(task);
   }
 }
 
-// Scores on their way from the scoring warps to the warps that store or select them.
-template <int kQueries>
-struct ScoreRing {
-  // As many as fit, so that scoring goes on while a selecting warp makes room.
-  static constexpr int kSteps = kQueries == 4 ? 19 : 15;
-
-  struct alignas(16) Step {
-    float scores[kQueries][kStepKeys + 8];  // The padding spreads the writes over the banks.
-    uint64_t filled, drained;
-  } steps[kSteps];
-};
-
-// Calls visit(first_column, scores) for each step that the task sees. Four warps do this together.
-template <int kQueries, typename Visit>
-__device__ inline void for_each_step(const Task& task, ScoreRing<kQueries>& ring,
-                                     Cursor<ScoreRing<kQueries>::kSteps>& cursor, Visit visit) {
-#pragma unroll 1
-  for (int first = task.seen.start; first < task.seen.end; first += kStepKeys) {
-    auto& step = ring.steps[cursor.slot];
-    wait(shared_address(&step.filled), cursor.parity);
-    visit(first, step.scores);
-    arrive_as_warp(shared_address(&step.drained));
-    cursor.advance();
-  }
-}
-
-}  // namespace jax_dsa::indexer
+}  // namespace jax_dsa::sm90::indexer_prefill

@@ -1,12 +1,12 @@
-// Selection beside scoring. One warp follows one query's scores in column order, and keeps those
-// above a floor in shared memory. When its buffer is full it drops all but about the best k and
-// raises the floor. No score goes to global memory, and no distribution can overflow the buffer.
+// The epilogue of `indexer_top_k`. One warp follows one query's scores in column order, and keeps
+// those above a floor in shared memory. When its buffer is full it drops all but about the best k
+// and raises the floor. No score goes to global memory, and no distribution overflows the buffer.
 
 #pragma once
 
-#include "sm90/indexer_prefill/task.cuh"
+#include "sm90/indexer_prefill/score_ring.cuh"
 
-namespace jax_dsa::indexer {
+namespace jax_dsa::sm90::indexer_prefill {
 
 constexpr int kBins = 256;
 constexpr int kSign = INT32_MIN;
@@ -65,7 +65,7 @@ class Candidates {
 #pragma unroll
     for (int i = 0; i < kStepKeys / 32; ++i) {
       const int rank = rank_of(bits[i]);
-      const unsigned admitted = __ballot_sync(kWholeWarp, rank > floor_);
+      const unsigned admitted = __ballot_sync(kAllLanes, rank > floor_);
       const Candidate candidate = {rank, (first + 32 * i + lane) | (bits[i] & kSign)};
       put(count_ + lanes_below(admitted), candidate, rank > floor_);
       count_ += __popc(admitted);
@@ -104,7 +104,7 @@ class Candidates {
 #pragma unroll
     for (int i = lane; i < 128; i += 32) put(count_ + i, {kNoRank}, i < -count_ % 128u);
     int low = max(floor_, kNoRank + 1), wanted = k;
-    unsigned range = static_cast<unsigned>(__reduce_max_sync(kWholeWarp, highest_)) - low;
+    unsigned range = static_cast<unsigned>(__reduce_max_sync(kAllLanes, highest_)) - low;
     for (int in_range = count_; in_range > wanted + slack;) {
       if (range == 0) return {low, wanted};
       const int shift = max(24 - __clz(range), 0);
@@ -117,10 +117,10 @@ class Candidates {
       int above = own;
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
-        const int more = __shfl_up_sync(kWholeWarp, above, distance);
+        const int more = __shfl_up_sync(kAllLanes, above, distance);
         if (lane >= distance) above += more;
       }
-      const int owner = __ffs(__ballot_sync(kWholeWarp, above >= wanted)) - 1;
+      const int owner = __ffs(__ballot_sync(kAllLanes, above >= wanted)) - 1;
       int bin = 0, size = 0, passed = 0;
       above -= own;
 #pragma unroll
@@ -128,11 +128,11 @@ class Candidates {
         if (above < wanted) bin = kBins - 1 - 8 * lane - i, size = sizes[i], passed = above;
       }
 
-      const unsigned skipped = static_cast<unsigned>(__shfl_sync(kWholeWarp, bin, owner)) << shift;
+      const unsigned skipped = static_cast<unsigned>(__shfl_sync(kAllLanes, bin, owner)) << shift;
       low += skipped;
       range = min(range - skipped, (1u << shift) - 1);
-      wanted -= __shfl_sync(kWholeWarp, passed, owner);
-      in_range = __shfl_sync(kWholeWarp, size, owner);
+      wanted -= __shfl_sync(kAllLanes, passed, owner);
+      in_range = __shfl_sync(kAllLanes, size, owner);
     }
     return {low, kEveryTie};
   }
@@ -167,7 +167,7 @@ class Candidates {
       if (cut.ties != kEveryTie) {
 #pragma unroll
         for (Candidate& candidate : group) {
-          const unsigned tied = __ballot_sync(kWholeWarp, candidate.rank == cut.rank);
+          const unsigned tied = __ballot_sync(kAllLanes, candidate.rank == cut.rank);
           if (candidate.rank == cut.rank && ties + lanes_below(tied) >= cut.ties) {
             candidate.rank = kNoRank;
           }
@@ -176,7 +176,7 @@ class Candidates {
       }
 #pragma unroll
       for (const Candidate& candidate : group) {
-        const unsigned staying = __ballot_sync(kWholeWarp, candidate.rank >= cut.rank);
+        const unsigned staying = __ballot_sync(kAllLanes, candidate.rank >= cut.rank);
         visit(kept + lanes_below(staying), candidate, candidate.rank >= cut.rank);
         kept += __popc(staying);
       }
@@ -190,9 +190,9 @@ class Candidates {
   int highest_;  // Of those that this lane has seen.
 };
 
-// The work of the third warpgroup in `indexer_top_k`.
+// Warp w takes query w of a task, and query w + 4 if there are eight.
 template <int kQueries>
-struct Selector {
+struct TopKEpilogue {
   static constexpr int kAbsentBits = kNoScoreBits;
   static constexpr int kCapacity = kQueries == 4 ? 3584 : 1408;
   static constexpr int kMaxK = kQueries == 4 ? 2048 : 512;
@@ -210,8 +210,8 @@ struct Selector {
 
   __device__ void operator()(const Problem& problem, ScoreRing<kQueries>& ring,
                              Shared& shared) const {
-    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32 % 4, 0);
-    Cursor<ScoreRing<kQueries>::kSteps> cursor;
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0);
+    typename ScoreRing<kQueries>::State consumer;
     for_each_task<kQueries>(problem, [&](const Task& task) {
       Candidates<kCapacity> candidates[kQueries / 4];
       Window windows[kQueries / 4];
@@ -220,7 +220,7 @@ struct Selector {
         candidates[i].reset(shared.candidates[query]);
         windows[i] = query < task.queries ? window_of(problem, task.first_row + query) : Window{};
       }
-      for_each_step(task, ring, cursor, [&](int first, const auto& scores) {
+      for_each_step(task, ring, consumer, [&](int first, const auto& scores) {
 #pragma unroll
         for (int i = 0; i < kQueries / 4; ++i) {
           if (candidates[i].is_full()) candidates[i].make_room(k, shared.bins[warp]);
@@ -256,4 +256,4 @@ struct Selector {
   }
 };
 
-}  // namespace jax_dsa::indexer
+}  // namespace jax_dsa::sm90::indexer_prefill

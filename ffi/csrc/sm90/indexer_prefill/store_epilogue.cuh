@@ -1,13 +1,13 @@
-// The work of the third warpgroup in `indexer_scores`: it writes whole lines of scores out.
+// The epilogue of `indexer_scores`: it writes whole lines of scores to global memory.
 
 #pragma once
 
-#include "sm90/indexer_prefill/task.cuh"
+#include "sm90/indexer_prefill/score_ring.cuh"
 
-namespace jax_dsa::indexer {
+namespace jax_dsa::sm90::indexer_prefill {
 
 template <int kQueries>
-struct Storer {
+struct StoreEpilogue {
   struct Shared {};
   static constexpr int kAbsentBits = 0xFF800000;  // -inf
 
@@ -15,8 +15,8 @@ struct Storer {
   bool fill_outside;  // Whether the steps that no query sees must read -inf too.
 
   __device__ void operator()(const Problem& problem, ScoreRing<kQueries>& ring, Shared&) const {
-    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32 % 4, 0), lane = threadIdx.x % 32;
-    Cursor<ScoreRing<kQueries>::kSteps> cursor;
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0), lane = threadIdx.x % 32;
+    typename ScoreRing<kQueries>::State consumer;
     for_each_task<kQueries>(problem, [&](const Task& task) {
       const auto row_of = [&](int query) {
         return scores + int64_t{task.first_row + query} * problem.columns;
@@ -30,7 +30,7 @@ struct Storer {
       }
       const bool is_aligned = problem.columns % 4 == 0;
 
-      for_each_step(task, ring, cursor, [&](int first, const auto& step) {
+      for_each_step(task, ring, consumer, [&](int first, const auto& step) {
 #pragma unroll
         for (int i = 0, query = warp; i < kQueries / 4; ++i, query += 4) {
           if (is_aligned && first >= windows[i].start && first + kStepKeys <= windows[i].end) {
@@ -69,4 +69,4 @@ struct Storer {
   }
 };
 
-}  // namespace jax_dsa::indexer
+}  // namespace jax_dsa::sm90::indexer_prefill
