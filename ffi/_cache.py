@@ -82,6 +82,7 @@ def _compile_and_open(build: Build, key: str, compilers: Sequence[Compiler]) -> 
                 f"could not build and load {build} ({error}): set TMPDIR and JAX_DSA_CACHE_DIR "
                 "to writable folders from which programs may run"
             )
+        logger.warning("jax_dsa: %s", _failures[key, compiler])  # The next one may hide it.
     raise Unavailable("\n".join(_failures[key, compiler] for compiler in compilers))
 
 

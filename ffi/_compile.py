@@ -1,11 +1,14 @@
 """Finds the compilers on this machine and runs them."""
 
 import dataclasses
+import functools
 import hashlib
 import importlib.util
+import logging
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +21,8 @@ import jaxlib.version
 from jax_dsa._errors import Unavailable
 from jax_dsa.ffi._libraries import SOURCES, Library
 
+logger = logging.getLogger("jax_dsa")
+
 _COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-shared")
 _AHEAD_OF_TIME = "or build ahead of time with `python -m jax_dsa build` on a machine that has one"
 
@@ -28,6 +33,7 @@ class Compiler:
 
     command: tuple[str, ...]
     release: str
+    host: tuple[str, ...] = ()  # For nvcc, the command of the C++ compiler that it calls.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +83,9 @@ def find_compilers(platform: str) -> list[Compiler]:
         return [host]
     compilers: dict[str, Compiler] = {}
     for nvcc in _nvcc_paths():
-        if release := re.search(r"release (\d+\.\d+)", _output_of(str(nvcc), "--version")):
-            command = (str(nvcc), f"-ccbin={host.command[0]}", *_runtime_flags(nvcc))
-            compilers.setdefault(str(nvcc.resolve()), Compiler(command, f"nvcc{release[1]}"))
+        if release := _nvcc_release(nvcc):
+            compiler = Compiler((str(nvcc), *_runtime_flags(nvcc)), release, host.command)
+            compilers.setdefault(str(nvcc.resolve()), compiler)
     if not compilers:
         raise Unavailable(
             "no nvcc was found: run `pip install 'jax[cuda13]'`, point CUDA_HOME at a CUDA "
@@ -92,6 +98,8 @@ def compile_library(build: Build, compiler: Compiler, output: Path, *extra_flags
     """Compiles a shared library, and returns what the compiler printed."""
     command = [*compiler.command, *build.flags(), *extra_flags]
     command += ["-I", str(SOURCES), "-isystem", jax.ffi.include_dir()]
+    if compiler.host:
+        command.append(f"-ccbin={_as_one_program(compiler.host, output.parent)}")
     if sys.platform == "linux":
         # With only its handlers visible, a library shares no state with any other in the process.
         symbols = "".join(f"{symbol}; " for symbol in build.library.targets.values())
@@ -105,7 +113,8 @@ def compile_library(build: Build, compiler: Compiler, output: Path, *extra_flags
     printed = result.stdout + result.stderr
     if result.returncode != 0:
         raise Unavailable(
-            f"{compiler.command[0]} could not compile {build}. Point CXX at a C++17 compiler"
+            f"{shlex.join(compiler.command)} could not compile {build}. "
+            "Point CXX at a C++17 compiler"
             + (" and CUDA_HOME at a CUDA 13 toolkit" if build.architectures else "")
             + f", {_AHEAD_OF_TIME}. It said:\n{printed[:4000]}"
         )
@@ -113,18 +122,48 @@ def compile_library(build: Build, compiler: Compiler, output: Path, *extra_flags
 
 
 def _host_compiler() -> Compiler | None:
-    for name in (os.environ.get("CXX"), "g++", "clang++", "c++"):
-        if name and (path := shutil.which(name)):
-            version = re.match(r"\d+", _output_of(path, "-dumpversion"))
-            family = "clang" if "clang" in _output_of(path, "--version") else "gcc"
-            if version:
-                return Compiler((os.path.abspath(path),), family + version[0])
-    return None
+    if chosen := os.environ.get("CXX", "").strip():
+        if compiler := _cxx_compiler(chosen):
+            return compiler
+        _report_once(f"CXX={chosen!r} is not a C++ compiler that runs")
+    return next(filter(None, map(_cxx_compiler, ("g++", "clang++", "c++"))), None)
+
+
+def _cxx_compiler(text: str) -> Compiler | None:
+    """`text` is a program, or a command such as "ccache g++"."""
+    try:
+        program, *arguments = [text] if shutil.which(text) else shlex.split(text)
+    except ValueError:
+        return None
+    if not (path := shutil.which(os.path.expanduser(program))):
+        return None
+    command = (os.path.abspath(path), *arguments)
+    version = re.match(r"\d+", _output_of(*command, "-dumpversion"))
+    family = "clang" if "clang" in _output_of(*command, "--version") else "gcc"
+    return Compiler(command, family + version[0]) if version else None
+
+
+def _as_one_program(command: tuple[str, ...], folder: Path) -> Path:
+    """nvcc takes a path for its host compiler, and no arguments with it."""
+    if len(command) == 1:
+        return Path(command[0])
+    script = folder / "host-compiler"
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    script.chmod(0o700)
+    return script
+
+
+def _nvcc_release(nvcc: Path) -> str | None:
+    release = re.search(r"release (\d+\.\d+)", _output_of(str(nvcc), "--version"))
+    return release and f"nvcc{release[1]}"
 
 
 def _nvcc_paths() -> Iterator[Path]:
     if home := os.environ.get("CUDA_HOME"):
-        yield Path(home, "bin", "nvcc").absolute()
+        nvcc = Path(os.path.expanduser(home), "bin", "nvcc").absolute()
+        if not _nvcc_release(nvcc):
+            _report_once(f"CUDA_HOME={home!r} has no bin/nvcc that runs")
+        yield nvcc
     if wheels := importlib.util.find_spec("nvidia"):
         for folder in wheels.submodule_search_locations or ():
             yield from sorted(Path(folder).absolute().glob("cu*/bin/nvcc"), reverse=True)
@@ -137,6 +176,11 @@ def _runtime_flags(nvcc: Path) -> list[str]:
     """NVIDIA's wheels keep the runtime in lib/, where not every nvcc looks."""
     folder = nvcc.parent.parent / "lib"
     return [f"-L{folder}"] if (folder / "libcudart_static.a").exists() else []
+
+
+@functools.cache
+def _report_once(fault: str) -> None:
+    logger.warning("jax_dsa: %s, so it is not used. Correct it or unset it.", fault)
 
 
 def _output_of(*command: str) -> str:

@@ -1,8 +1,11 @@
 """Building, caching and registering native libraries, mostly on a toy that compiles at once."""
 
 import contextlib
+import ctypes
 import dataclasses
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -212,17 +215,53 @@ def test_nvcc_is_sought_in_cuda_home_then_wheels_then_path(toy, tmp_path, monkey
     assert releases[:3] == ["nvcc12.9", "nvcc13.5", "nvcc13.1"]
 
 
+def test_cxx_may_be_a_command(toy, monkeypatch):
+    launcher = script(toy.folder / "launcher", f'echo "$1" >> "{toy.folder}/launched"; exec "$@"')
+    monkeypatch.setenv("CXX", shlex.join([str(launcher), CXX, "-DANSWER=7"]))
+    assert toy.answer() == 7
+    assert set((toy.folder / "launched").read_text().split()) == {CXX}
+
+
+def test_nvcc_calls_the_whole_of_cxx(toy, monkeypatch):
+    monkeypatch.setenv("CXX", f"env {CXX} -DANSWER=7")
+    try:
+        compiler = find_compilers("cuda")[0]
+    except Unavailable:
+        pytest.skip("needs nvcc")
+    source, output = toy.folder.parent / "toy.cu", toy.folder.parent / "toy.so"
+    source.write_text('extern "C" int Answer() { return ANSWER; }')
+    build = Build(Library("toy", "cuda", str(source), {"toy": "Answer"}), ("90",))
+    _compile.compile_library(build, compiler, output)
+    assert ctypes.CDLL(output).Answer() == 7
+
+
+@pytest.mark.parametrize("value", ["/absent/g++", "absent g++", "g++ 'open", "false"])
+def test_a_cxx_that_does_not_run_is_reported_once(toy, monkeypatch, caplog, value):
+    monkeypatch.setenv("CXX", value)
+    assert (toy.answer(), toy.answer()) == (42, 42)
+    assert caplog.text.count(f"CXX={value!r} is not a C++ compiler") == 1
+
+
+def test_a_cuda_home_with_no_nvcc_is_reported(toy, monkeypatch, caplog):
+    script(toy.folder / "bin/nvcc", "echo 'Cuda tools, release 13.1, V0'")
+    monkeypatch.setenv("PATH", str(toy.folder / "bin"))
+    monkeypatch.setenv("CUDA_HOME", str(toy.folder / "bin"))  # A common slip.
+    assert "nvcc13.1" in [compiler.release for compiler in find_compilers("cuda")]
+    assert re.search(r"CUDA_HOME=.*bin' has no bin/nvcc", caplog.text)
+
+
 def test_missing_nvcc_names_the_cure(toy, monkeypatch):
     monkeypatch.setattr(_compile, "_nvcc_paths", lambda: [toy.folder / "absent"])
     with pytest.raises(Unavailable, match=r"jax\[cuda13\]"):
         find_compilers("cuda")
 
 
-def test_next_compiler_is_tried_when_one_fails(toy, monkeypatch):
+def test_next_compiler_is_tried_when_one_fails(toy, monkeypatch, caplog):
     broken = _compile.Compiler((str(script(toy.folder / "broken", "exit 1")),), "old1")
     compilers = [broken, *find_compilers("cpu")]
     monkeypatch.setattr(_cache, "find_compilers", lambda platform: compilers)
     assert toy.answer() == 42
+    assert re.search("broken.* could not compile toy", caplog.text)
 
 
 def test_architecture_for_each_gpu():
