@@ -22,7 +22,6 @@ from benchmarks import peers, runner, suites
 from benchmarks.cases import Table
 from benchmarks.plot import plot
 from benchmarks.results import Section, markdown, summary
-from tests import triton_compat
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 _PACKAGES = "jax jaxlib jax-triton triton torch sglang sgl-deep-gemm sgl-flash-mla apache-tvm-ffi"
@@ -34,7 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     # torch needs a share of the card too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    triton_compat.adapt_old_triton()
     peers.library_folder = options.libraries
     chosen = {name: _tables(name, options) for name in options.suites or SUITES}
     tables = [table for some in chosen.values() for table in some]

@@ -5,6 +5,7 @@ import threading
 import jax
 
 from jax_dsa._errors import Unavailable, Unsupported
+from jax_dsa._gpu import capability_of, local_gpus
 from jax_dsa.ffi._cache import open_library
 from jax_dsa.ffi._compile import Build
 from jax_dsa.ffi._libraries import LIBRARIES, Library, find_library
@@ -61,11 +62,7 @@ def load_variant(name: str, platform: str, *macros: str) -> dict[str, str]:
 
 def gpu_capabilities() -> set[int]:
     """The compute capabilities of this process's NVIDIA GPUs, with 90 for 9.0."""
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return set()
-    return {int(device.compute_capability.replace(".", "")) for device in devices}
+    return set(map(capability_of, local_gpus()))
 
 
 def _load(library: Library, macros: tuple[str, ...]) -> None:

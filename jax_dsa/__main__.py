@@ -4,15 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-import jax
-import jaxlib.version
-
 from jax_dsa._errors import Unavailable, Unsupported
-from jax_dsa.ffi._cache import build_into_cache, cache_dir
+from jax_dsa._info import report
+from jax_dsa.ffi._cache import build_into_cache
 from jax_dsa.ffi._compile import Build
-from jax_dsa.ffi._libraries import LIBRARIES, Library
-from jax_dsa.ffi._load import NO_GPU, gpu_capabilities, load
-from jax_dsa.kernels import require_triton
+from jax_dsa.ffi._libraries import LIBRARIES
+from jax_dsa.ffi._load import gpu_capabilities
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,13 +23,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         type=_capability,
         help="GPU architectures, such as 80 90 100 (default: the GPUs that are present)",
     )
-    commands.add_parser("info", help="print which implementations work here, and why others do not")
+    commands.add_parser("info", help="run a tiny kernel of each kind, and report what happened")
     arguments = parser.parse_args(argv)
     try:
         if arguments.command == "build":
             _build(arguments.arch)
         else:
-            _info()
+            for line in report():
+                print(line, flush=True)
     except (Unavailable, Unsupported) as error:
         sys.exit(f"error: {error}")
 
@@ -66,39 +64,6 @@ def _cuda_builds(gpus: set[int]) -> list[Build]:
     if not builds:
         raise Unsupported("; ".join(refusals))
     return builds
-
-
-def _info() -> None:
-    print(f"jax {jax.__version__}, jaxlib {jaxlib.version.__version__}")
-    print("devices:", ", ".join(sorted({device.device_kind for device in jax.local_devices()})))
-    print("cache:", cache_dir())
-    print("xla: works")
-    print("triton:", _triton_status())
-    for library in LIBRARIES:
-        print(f"native {library.name} on {library.platform}:", _native_status(library), flush=True)
-
-
-def _triton_status() -> str:
-    if not gpu_capabilities():
-        return f"does not work: {NO_GPU}"
-    try:
-        require_triton("cuda")
-        from jax_dsa._gpu import compute_capability
-
-        compute_capability()
-    except (Unavailable, Unsupported) as error:
-        return f"does not work: {error}"
-    return "works"
-
-
-def _native_status(library: Library) -> str:
-    if library.platform == "cuda" and not gpu_capabilities():
-        return f"does not work: {NO_GPU}"
-    try:
-        load(library.name, library.platform)
-    except (Unavailable, Unsupported) as error:
-        return f"does not work: {error}"
-    return "works"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Facts about the GPU that kernels are lowered for. A machine that has none exports for Hopper."""
 
+from typing import Any
+
 import jax
 
 from jax_dsa._errors import Unsupported
@@ -8,20 +10,26 @@ HOPPER = 90
 _HOPPER_MULTIPROCESSORS = 132
 
 
-def compute_capability() -> int:
-    """That of the first GPU, with 90 for 9.0."""
+def local_gpus() -> list[Any]:
     try:
-        device = jax.local_devices(backend="cuda")[0]
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
+        return []
+
+
+def capability_of(gpu: Any) -> int:
+    """Its compute capability, with 90 for 9.0."""
+    return int(gpu.compute_capability.replace(".", ""))
+
+
+def compute_capability() -> int:
+    """That of the first GPU."""
+    if not (gpus := local_gpus()):
         return HOPPER
-    capability = int(device.compute_capability.replace(".", ""))
-    if capability < 80:
-        raise Unsupported(f"it needs compute capability 8.0, got {device.compute_capability}")
+    if (capability := capability_of(gpus[0])) < 80:
+        raise Unsupported(f"it needs compute capability 8.0, got {gpus[0].compute_capability}")
     return capability
 
 
 def multiprocessors() -> int:
-    try:
-        return jax.local_devices(backend="cuda")[0].core_count
-    except RuntimeError:
-        return _HOPPER_MULTIPROCESSORS
+    return gpus[0].core_count if (gpus := local_gpus()) else _HOPPER_MULTIPROCESSORS

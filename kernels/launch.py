@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import jax_triton
 import triton
 import triton.language as tl
+from triton.backends.nvidia import compiler as nvidia_backend
 
 from jax_dsa._dims import Dim, is_symbolic_dim
 from jax_dsa._errors import Unsupported
@@ -16,6 +17,14 @@ from jax_dsa._gpu import compute_capability
 
 _SYMBOLIC_GRID = 4096
 _LARGEST_SIZE = 2**30  # Leaves room to step past the end in 32 bits.
+
+# Triton writes PTX for its own ptxas, but XLA assembles it with the first that it finds, which may
+# be a system's older one. So this is the oldest PTX for each chip, from its compute capability on.
+_PTX_VERSIONS = {80: 81, 89: 84, 90: 81, 100: 86, 103: 88, 110: 90, 120: 87, 121: 88}
+
+# On Triton 3.6, jax-triton gives up on the whole NVIDIA backend for want of one TMA constant, which
+# our kernels do not use.
+jax_triton.triton_lib.cb = nvidia_backend
 
 
 def launch(
@@ -45,8 +54,11 @@ def launch(
     # XLA hands out its buffers in this order, whatever their names.
     if operands + fresh != sorted(operands + fresh, key=kernel.arg_names.index):
         raise TypeError(f"{kernel.__name__} must declare {operands} before {fresh}")
-    # Triton 3.9 warns unless it is told, since its default is to change.
-    constants["backend_options"] = {"enable_fp_fusion": True} | constants.get("backend_options", {})
+    capability = compute_capability()
+    constants["backend_options"] = {
+        "enable_fp_fusion": True,  # Triton's default differs between its releases.
+        "ptx_version": _PTX_VERSIONS[max(each for each in _PTX_VERSIONS if each <= capability)],
+    } | constants.get("backend_options", {})
     with warnings.catch_warnings():
         # Its successor, a Ref, cannot be made while a primitive is being lowered.
         warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
@@ -56,7 +68,7 @@ def launch(
             grid=grid_size(tasks),
             out_type=[outputs[name] for name in present],
             input_output_aliases={operands.index(name): present.index(name) for name in updated},
-            compute_capability=compute_capability(),
+            compute_capability=capability,
             **arguments,
             **{name: None for name in outputs if name not in present},
             **constants,

@@ -3,16 +3,18 @@
 pytest                  the reference and the CPU handler; compiles the Triton kernels if installed
 pytest --interpret      the Triton kernels in Triton's interpreter, on the CPU
 pytest --gpu            every implementation on the GPU; fails if there is none
-pytest --architectures  compiles the CUDA sources for every architecture
+pytest --architectures  compiles the CUDA sources and the Triton kernels for every architecture
 """
 
 import os
+import re
 import shutil
 
 import jax
 import pytest
 
-from tests import triton_compat
+from jax_dsa._errors import Unsupported
+from jax_dsa._gpu import HOPPER, compute_capability
 
 
 def pytest_addoption(parser):
@@ -26,7 +28,6 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", 8)
     if config.option.interpret:
         os.environ["TRITON_INTERPRET"] = "1"
-    triton_compat.adapt_old_triton()
     if not config.option.gpu:
         os.environ["JAX_PLATFORMS"] = "cpu"
         jax.config.update("jax_platforms", "cpu")
@@ -70,6 +71,24 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hopper") and compute_capability() != HOPPER:
+        pytest.skip("these kernels are for Hopper")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On other cards than Hopper, a test is skipped if it names kernels that the card lacks."""
+    try:
+        return (yield)
+    except Unsupported as error:
+        if compute_capability() != HOPPER and re.search(
+            "compute capability|GPU is sm_", str(error)
+        ):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Which implementation a call gets, and what it says when it cannot have one."""
 
+import os
+import re
 import subprocess
 import sys
 import warnings
@@ -11,9 +13,11 @@ import pytest
 
 import jax_dsa
 from jax_dsa._row_op import implementations
+from jax_dsa.kernels import toolchain
 from tests.programs import TRITON_TARGET, gpu_targets, kernel_targets
 
 TOP_K, SCORER, FUSED = "jax_dsa_top_k_v1", "jax_dsa_indexer_scores_v1", "jax_dsa_indexer_top_k_v1"
+PTXAS = "Cuda compilation tools, release 13.0, V13.0.88"
 SCORES = jax.ShapeDtypeStruct((4, 9000), jnp.float32)
 
 
@@ -26,10 +30,30 @@ def indexer_shapes(queries, heads):
 
 
 @pytest.fixture
-def without_triton(monkeypatch):
+def new_process():
+    """Forgets what a process finds out only once."""
+
+    def forget():
+        implementations._warn_once.cache_clear()
+        toolchain._fault.cache_clear()
+        jax.clear_caches()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def with_a_broken_triton(monkeypatch, new_process):
+    def fail(**_):
+        raise AttributeError("a version that does not fit")
+
+    monkeypatch.setattr(pytest.importorskip("jax_triton"), "triton_call", fail)
+
+
+@pytest.fixture
+def without_triton(monkeypatch, new_process):
     monkeypatch.setitem(sys.modules, "jax_triton", None)
-    implementations._warn_once.cache_clear()
-    jax.clear_caches()
 
 
 def test_importing_is_light():
@@ -76,6 +100,28 @@ def test_a_missing_package_warns_once_and_names_the_cure(without_triton):
 def test_a_named_implementation_raises_when_it_is_not_installed(without_triton):
     with pytest.raises(RuntimeError, match=r"implementation='triton'.*pip install"):
         gpu_targets(partial(jax_dsa.top_k, k=8, implementation="triton"), SCORES)
+
+
+def test_versions_that_fail_count_as_not_installed(with_a_broken_triton):
+    cause = r"fail with jax .*triton 3.*a version that does not fit.*pip install '\.\[cuda\]'"
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        for queries in (8, 16):
+            assert not gpu_targets(jax_dsa.indexer_scores, *indexer_shapes(queries, 16))
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match=cause):
+        gpu_targets(partial(jax_dsa.top_k, k=8, implementation="triton"), SCORES)
+
+
+@pytest.mark.gpu
+def test_a_ptxas_that_fails_counts_as_not_installed(tmp_path):
+    ptxas = tmp_path / "bin" / "ptxas"
+    ptxas.parent.mkdir()
+    ptxas.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "{PTXAS}" && exit\nexit 1\n')
+    ptxas.chmod(0o755)
+    check = "from jax_dsa.kernels import require_triton; require_triton('cuda')"
+    environment = os.environ | {"PATH": f"{ptxas.parent}:{os.environ['PATH']}"}
+    done = subprocess.run([sys.executable, "-c", check], env=environment, capture_output=True)
+    assert re.search(r"(?s)Unavailable: Triton kernels fail.*ptxas", done.stderr.decode())
 
 
 def test_a_named_implementation_raises_on_another_platform():

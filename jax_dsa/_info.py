@@ -1,0 +1,122 @@
+"""What `python -m jax_dsa info` prints: the versions, and a trial of each kind of kernel."""
+
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_dsa
+from jax_dsa._errors import Unavailable
+from jax_dsa._gpu import local_gpus
+from jax_dsa.ffi._cache import cache_dir
+from jax_dsa.ffi._compile import find_compilers
+from jax_dsa.ffi._libraries import LIBRARIES, Library
+from jax_dsa.ffi._load import NO_GPU, load
+from jax_dsa.kernels.toolchain import versions
+
+_PACKAGES = "jax-dsa jax jaxlib jax-cuda13-plugin jax-cuda12-plugin jax-triton triton flax numpy"
+
+# A function of an implementation's name and some operands, and those operands.
+type Trial = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def report() -> Iterator[str]:
+    yield f"Python {platform.python_version()}, {versions(*_PACKAGES.split())}"
+    yield f"devices: {', '.join(sorted(set(map(_describe, jax.local_devices()))))}"
+    yield f"C++ compiler: {_compilers('cpu')}"
+    yield f"CUDA compilers: {_compilers('cuda')}"
+    yield f"cache: {cache_dir()}"
+    yield f"xla: {_outcome(_try_the_reference)}"
+    yield f"triton: {_outcome(partial(_compare, 'triton', 'cuda', _top_k()))}"
+    for library in LIBRARIES:
+        yield f"native {library.name} on {library.platform}: {_outcome(partial(_try, library))}"
+
+
+def _describe(device: Any) -> str:
+    capability = getattr(device, "compute_capability", None)
+    return device.device_kind + (f" (compute capability {capability})" if capability else "")
+
+
+def _compilers(platform: str) -> str:
+    try:
+        found = find_compilers(platform)
+    except Unavailable as error:
+        return str(error)
+    return ", then ".join(f"{each.release} ({' '.join(each.command)})" for each in found)
+
+
+def _outcome(run: Callable[[], None]) -> str:
+    try:
+        run()
+    except Exception as error:  # Whatever went wrong is the news.
+        return f"does not work: {str(error).strip()}"
+    return "works"
+
+
+def _try_the_reference() -> None:
+    _, indices = jax_dsa.top_k(np.array([3, 1, 4, 4], np.float32), 3, implementation="xla")
+    np.testing.assert_array_equal(indices, [2, 3, 0], "its answer is wrong")
+
+
+def _try(library: Library) -> None:
+    load(library.name, library.platform)
+    trials = {
+        "top_k": _top_k,
+        "decode": partial(_indexer, queries=1),
+        "indexer": partial(_indexer, queries=16),
+        "sparse_mla": partial(_attention, backward=False),
+        "sparse_mla_backward": partial(_attention, backward=True),
+    }
+    program = _compare("native", library.platform, trials[library.name]())
+    if not any(target in program for target in library.targets):
+        raise RuntimeError("its trial ran on other kernels")
+
+
+def _compare(implementation: str, platform: str, trial: Trial) -> Any:
+    """Raises unless the trial gives what the reference does. Returns the program that ran."""
+    if platform == "cuda" and not local_gpus():
+        raise Unavailable(NO_GPU)
+    call, operands = trial
+    operands = jax.device_put(operands, jax.local_devices(backend=platform)[0])
+    lowered = jax.jit(partial(call, implementation)).lower(*operands)
+    results = lowered.compile()(*operands), jax.jit(partial(call, "xla"))(*operands)
+    actual, expected = (np.asarray(x, np.float64) for x in results)
+    is_exact = jnp.issubdtype(results[0].dtype, jnp.integer)
+    if not abs(actual - expected).max() <= (0 if is_exact else 0.01 * abs(expected).max()):
+        raise RuntimeError("its answer differs from the reference's")
+    return lowered.as_text()
+
+
+def _small_integers(dtype: Any, *shape: int) -> np.ndarray:
+    """Their sums are exact, so every implementation must select alike."""
+    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
+
+
+def _top_k() -> Trial:
+    def select(implementation: str, scores: jax.Array) -> jax.Array:
+        return jax_dsa.top_k(scores, 8, order="index", implementation=implementation)[1]
+
+    return select, (_small_integers(np.float32, 4, 256),)
+
+
+def _indexer(queries: int) -> Trial:
+    def select(implementation: str, q: jax.Array, keys: jax.Array, weights: jax.Array) -> jax.Array:
+        operands = jax_dsa.quantize_fp8(q), jax_dsa.quantize_fp8(keys), weights
+        return jax_dsa.indexer_top_k(*operands, 8, implementation=implementation)[1]
+
+    shapes = (queries, 32, 128), (256, 128), (queries, 32)
+    return select, tuple(_small_integers(np.float32, *shape) for shape in shapes)
+
+
+def _attention(backward: bool) -> Trial:
+    def attend(implementation: str, q: jax.Array, kv: jax.Array) -> jax.Array:
+        indices = np.arange(128, dtype=np.int32).reshape(2, 64)
+        mla = partial(jax_dsa.sparse_mla, value_dim=512, implementation=implementation)
+        out, pull_back = jax.vjp(lambda kv: mla(q, kv, indices), kv)
+        return pull_back(out)[0] if backward else out
+
+    return attend, (_small_integers(np.float16, 2, 16, 576), _small_integers(np.float16, 128, 576))
