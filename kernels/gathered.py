@@ -152,11 +152,13 @@ def _whole_vectors(q: jax.Array) -> dict[str, int]:
             f"its kernels take an indexer of 128 heads by 256 channels, got {heads} by {channels}"
         )
     has_room = has_large_shared_memory()
-    is_largest = heads > 64 and channels > 128  # Its sums nearly fill Blackwell's tensor memory.
+    slot_tile = 64 if has_room else 32
+    if heads > 64 and channels > 128:  # Or it overfills shared or tensor memory.
+        slot_tile //= 2
     return {
         "row_tiles": 1,
         "HEAD_TILE": tile_size(heads, 128),
-        "SLOT_TILE": 64 if has_room and not is_largest else 32,
+        "SLOT_TILE": slot_tile,
         "CHANNEL_TILE": tile_size(channels, 256),
         "num_warps": 8 if heads > 64 else 4,
         "num_stages": 5 if has_room and channels <= 128 else 3,

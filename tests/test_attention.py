@@ -1,11 +1,14 @@
 """Sparse attention and its gradients, on every implementation."""
 
+import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compute_on import compute_on
+from jax.memory import Space
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_dsa
@@ -87,6 +90,7 @@ def test_the_models_latents(implementation, queries, heads, k, channels, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("queries", "heads", "k"),
     [(1, 20, 4200), (1, 128, 2048), (2, 64, 800), (4, 17, 450), (9, 33, 130), (30, 40, 500)],
@@ -96,6 +100,7 @@ def test_few_queries_split_their_slots_and_heads(queries, heads, k):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(("dtype", "channels"), [(BF16, 512), (F16, 576)])
 @pytest.mark.parametrize(
     ("queries", "heads", "k"),
@@ -107,12 +112,39 @@ def test_short_rows(queries, heads, k, dtype, channels):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("heads", [4, 65])
 def test_blocks_keep_pace_over_more_keys_than_the_cache_holds(heads):
     indices = ragged_indices((280,), 130, 20_000)
     operands = *normal(F16, (280, heads, 576), (20_000, 576)), indices
     actual, expected = (mla_with_gradients(name, *operands) for name in ("native", "xla"))
     dense.assert_close(actual, expected, F16)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_backward_passes_may_overlap():
+    """They share the counter that keeps blocks in step, which must change no result."""
+    q, kv = normal(F16, (2, 600, 64, 576), (2, 20_000, 576))
+    indices = ragged_indices((2, 600), 512, 20_000)
+
+    def gradients(q, kv, indices):
+        attend = partial(jax_dsa.sparse_mla, value_dim=512, implementation="native")
+        return jax.grad(lambda *x: attend(*x, indices).astype(F32).sum(), (0, 1))(q, kv)
+
+    def on_stream(number, *operands):
+        place = {"compute_type": f"gpu_stream:{number}", "out_memory_spaces": Space.Device}
+        return compute_on(gradients, **place)(*operands)
+
+    calls = jax.device_put(list(zip(q, kv, indices, strict=True)))
+    both = jax.jit(lambda calls: [on_stream(i + 1, *call) for i, call in enumerate(calls)])
+    both = both.lower(calls).compile({"xla_gpu_experimental_stream_annotation": True})
+    assert len(set(re.findall(r'_xla_stream_annotation="(\d)"', both.as_text()))) == 2
+    expected = [jax.jit(gradients)(*call) for call in calls]
+    for _ in range(10):
+        for (d_q, d_kv), alone in zip(both(calls), expected, strict=True):
+            assert_array_equal(d_q, alone[0])
+            dense.assert_close(d_kv, alone[1], F16)
 
 
 @pytest.mark.parametrize(("channels", "value_dim"), [(48, 32), (40, 40), (24, 5)])

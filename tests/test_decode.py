@@ -41,6 +41,7 @@ def random_operands(rows, keys, heads, formats):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("formats", FORMATS, ids="-".join)
 @pytest.mark.parametrize(
     ("sequences", "queries", "heads", "length", "page_size", "weight_dtype"),
@@ -62,6 +63,7 @@ def test_selects_exactly(formats, sequences, queries, heads, length, page_size, 
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("order", ["index", "score"])
 @pytest.mark.parametrize("spread", [1, 8, 64, 2048], ids=["block", "cluster", "filter", "parts"])
 def test_absent_keys_lose_to_minus_infinity(order, spread):
@@ -92,6 +94,7 @@ def test_absent_keys_lose_to_minus_infinity(order, spread):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("format", "page_size", "block_size"), [("fp4", 64, 8), ("fp8", None, 128)]
 )
@@ -106,6 +109,7 @@ def test_candidates_for_many_queries(format, page_size, block_size):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("page_size", [None, 64])
 def test_chunks_read_their_own_keys(page_size):
     q, keys, weights = inputs.exact_indexer((5, 2), (5, 1024), 32, 128)
@@ -115,6 +119,7 @@ def test_chunks_read_their_own_keys(page_size):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(("formats", "heads"), [*zip(FORMATS, (64, 32, 64), strict=True)], ids=str)
 def test_scores_have_the_bits_of_triton(formats, heads):
     """Enough keys for a block to take several segments. Some FP4 vectors do not fit FP8."""
@@ -135,6 +140,7 @@ def test_scores_have_the_bits_of_triton(formats, heads):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_pages_beyond_four_gigabytes():
     q, page, weights = inputs.exact_indexer((3, 1), (64,), 32, 128)
     table = np.array([[0], [262_144], [524_288]], np.int32)

@@ -10,22 +10,16 @@ from numpy.testing import assert_array_equal
 
 import jax_dsa
 from jax_dsa import Quantized, quantize_fp8
-from jax_dsa._gpu import HOPPER, compute_capability, multiprocessors
+from jax_dsa._gpu import multiprocessors
 from tests import inputs, oracle, paging, programs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 models = pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 512)])
 
 FUSED = "jax_dsa_indexer_top_k_v1"
 KEYS = 6001
 triton_scores = jax.jit(partial(jax_dsa.indexer_scores, implementation="triton"))
 native_scores = jax.jit(partial(jax_dsa.indexer_scores, implementation="native"))
-
-
-@pytest.fixture(autouse=True)
-def on_hopper():
-    if compute_capability() != HOPPER:
-        pytest.skip("the CUDA indexer is for Hopper")
 
 
 def full_rows(heads):

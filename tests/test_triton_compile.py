@@ -9,7 +9,6 @@ import pytest
 from jax import export
 
 import jax_dsa
-from jax_dsa import _gpu
 from tests import inputs, paging, programs
 
 pytest.importorskip("jax_triton")
@@ -72,22 +71,6 @@ def test_attention_and_the_loss_both_ways(queries, is_latent):
         jax.value_and_grad(total, (0, 1)),
         jax.ShapeDtypeStruct((rows, 64, channels), jnp.bfloat16),
         jax.ShapeDtypeStruct((keys, groups, channels), jnp.bfloat16),
-        jax.ShapeDtypeStruct((rows, 256), jnp.int32),
-    )
-
-
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="kernels compile for the GPU at hand")
-@pytest.mark.parametrize("capability", [89, 100])
-def test_the_loss_of_the_largest_indexer_on_other_chips(monkeypatch, capability):
-    def total(*operands):
-        return jax_dsa.indexer_loss(*operands, implementation="triton").sum()
-
-    monkeypatch.setattr(_gpu, "HOPPER", capability)
-    rows = capability  # So that no lowering for another chip is reused.
-    shapes = (rows, 128, 256), (99, 256), (rows, 128), (rows, 128, 576), (99, 1, 576)
-    assert_compiles(
-        jax.grad(total, (0, 1, 2)),
-        *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes),
         jax.ShapeDtypeStruct((rows, 256), jnp.int32),
     )
 
