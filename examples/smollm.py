@@ -73,8 +73,8 @@ class SmolLM:
         return scale * x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon)
 
 
-def load() -> tuple[SmolLM, Tokenizer]:
-    """Downloads 270 MB from Hugging Face, the first time."""
+def load() -> tuple[SmolLM, Any]:
+    """The model and its tokenizer. It downloads 270 MB from Hugging Face, the first time."""
     config = json.loads(Path(hf_hub_download(NAME, "config.json")).read_bytes())
     tensors = load_file(hf_hub_download(NAME, "model.safetensors"))
 
@@ -93,4 +93,6 @@ def load() -> tuple[SmolLM, Tokenizer]:
         rope_base=config["rope_theta"],
         epsilon=config["rms_norm_eps"],
     )
-    return model, Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    # tokenizers 1.0 encodes with a compiled copy. transformers still needs an earlier release.
+    return model, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
