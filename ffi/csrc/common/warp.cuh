@@ -24,8 +24,9 @@ __device__ inline uint32_t warp_inclusive_sum(uint32_t x) {
 template <int kStride, int kWidth>
 __device__ inline float reduce_lanes(float x, float (&combine)(float, float)) {
 #pragma unroll
-  for (int step = kStride; step < kWidth; step *= 2)
+  for (int step = kStride; step < kWidth; step *= 2) {
     x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
+  }
   return x;
 }
 

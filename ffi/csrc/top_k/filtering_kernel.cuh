@@ -57,9 +57,9 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 
   // Window
   Span span = wait_for_window<Epilogue>(problem);
-  if (__builtin_expect(schedule.parts > 1, false)) {
+  if (__builtin_expect(schedule.splits > 1, false)) {
     // No share is below k, so that unused slots come only after all the real ones.
-    const uint32_t share = max(k, span.length / schedule.parts + 1);
+    const uint32_t share = max(k, span.length / schedule.splits + 1);
     const uint32_t skipped = min(blockIdx.z * share, span.length);
     span = {span.start + skipped, min(share, span.length - skipped)};
   }
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   // Output
   if (blockIdx.y == 0) {
     if (problem.by_score && span.length > 1) sort_winners(block, min(span.length, k));
-    const int64_t result_row = blockIdx.x * schedule.parts + blockIdx.z;
+    const int64_t result_row = blockIdx.x * schedule.splits + blockIdx.z;
     write_results(block, problem, {result_row * k, span.length, k}, span, window);
     if (epilogue.is_needed(may_have_lowest)) __syncthreads(), epilogue();
   }

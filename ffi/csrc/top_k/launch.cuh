@@ -58,21 +58,21 @@ class TopK {
     Limits limits;
     JAX_DSA_TRY(Whole::read_limits(limits));
     const uint32_t cluster_size = cluster_size_for(problem, limits);
-    const uint32_t parts = parts_for(problem, limits, cluster_size);
-    if (parts == 1) return launch<Whole>(problem, cluster_size, 1, epilogue);
+    const uint32_t splits = splits_for(problem, limits, cluster_size);
+    if (splits == 1) return launch<Whole>(problem, cluster_size, 1, epilogue);
 
-    // Each part of a row gets its own top k. Side by side, those make a short row with the same
+    // Each split of a row gets its own top k. Side by side, those make a short row with the same
     // top k, in the same order.
     Problem split = problem, combine = problem;
     split.offsets = nullptr;
     split.by_score = split.has_wide_indices = false;
     split.indices = scratch.data;
-    split.values = static_cast<int32_t*>(scratch.data) + problem.rows * parts * problem.k;
-    JAX_DSA_TRY((launch<FilteringKernel<Score, 512, NoEpilogue>>(split, 1, parts, NoEpilogue{})));
+    split.values = static_cast<int32_t*>(scratch.data) + problem.rows * splits * problem.k;
+    JAX_DSA_TRY((launch<FilteringKernel<Score, 512, NoEpilogue>>(split, 1, splits, NoEpilogue{})));
     combine.scores = split.values;
     combine.labels = static_cast<int32_t*>(split.indices);
     combine.starts = combine.ends = nullptr;
-    combine.columns = parts * problem.k;
+    combine.columns = splits * problem.k;
     return TopK(stream, {}, epilogue).launch(combine);
   }
 
@@ -86,18 +86,18 @@ class TopK {
   }
 
   // Splitting costs a second launch, so it is for rows that would keep a few blocks busy for long.
-  uint32_t parts_for(const Problem& problem, const Limits& limits, uint32_t cluster_size) const {
+  uint32_t splits_for(const Problem& problem, const Limits& limits, uint32_t cluster_size) const {
     constexpr int64_t kChunksPerLaunch = 6;
     const int64_t chunks = problem.columns / kPerChunk;
-    const int64_t bytes_per_part = problem.rows * problem.k * (sizeof(int32_t) + sizeof(Bits));
-    const auto chunks_in_turn = [&](int64_t parts) {
-      return chunks / parts + kChunksPerLaunch + parts * problem.k / kPerChunk / cluster_size;
+    const int64_t bytes_per_split = problem.rows * problem.k * (sizeof(int32_t) + sizeof(Bits));
+    const auto chunks_in_turn = [&](int64_t splits) {
+      return chunks / splits + kChunksPerLaunch + splits * problem.k / kPerChunk / cluster_size;
     };
     const int64_t most =
-        std::min<int64_t>(limits.multiprocessors / problem.rows, scratch.bytes / bytes_per_part);
+        std::min<int64_t>(limits.multiprocessors / problem.rows, scratch.bytes / bytes_per_split);
     int64_t best = 1, least = chunks / cluster_size;
-    for (int64_t parts = 2; parts <= most; parts *= 2) {
-      if (chunks_in_turn(parts) < least) best = parts, least = chunks_in_turn(parts);
+    for (int64_t splits = 2; splits <= most; splits *= 2) {
+      if (chunks_in_turn(splits) < least) best = splits, least = chunks_in_turn(splits);
     }
     return best;
   }
@@ -108,11 +108,11 @@ class TopK {
   }
 
   template <typename Kernel, typename KernelEpilogue>
-  cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t parts,
+  cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t splits,
                      const KernelEpilogue& kernel_epilogue) const {
     const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
-    const Schedule schedule = {cluster_size, parts, is_guarded};
-    return Kernel::launch(dim3(problem.rows, cluster_size, parts), KernelEpilogue::kStartsEarly,
+    const Schedule schedule = {cluster_size, splits, is_guarded};
+    return Kernel::launch(dim3(problem.rows, cluster_size, splits), KernelEpilogue::kStartsEarly,
                           stream, problem, schedule, kernel_epilogue);
   }
 

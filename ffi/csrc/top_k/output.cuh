@@ -50,8 +50,8 @@ __device__ void write_results(Block& block, const Problem& problem, Slots slots,
   if (problem.values) write_values(block, problem, slots, window);
 }
 
-// A kernel's epilogue may change a row's results once they are written. The whole block first asks
-// whether it needs to, and says whether -inf may be among the winners.
+// A kernel's epilogue may change a row's results once they are written. The whole block first calls
+// `is_needed`, and tells it whether -inf may be among the winners. This one does nothing.
 struct NoEpilogue {
   // Whether the previous kernel allows the dependent launch once all but the scores are ready.
   static constexpr bool kStartsEarly = false;

@@ -22,8 +22,8 @@ struct Problem {
 };
 
 struct Schedule {
-  uint32_t cluster_size;  // The grid is rows x cluster_size x parts.
-  uint32_t parts;         // Each part of a window gets a row of results.
+  uint32_t cluster_size;  // The grid is rows x cluster_size x splits.
+  uint32_t splits;        // Each split of a window gets a row of results.
   bool is_guarded;        // The array's first or last 16-byte vector is not whole.
 };
 

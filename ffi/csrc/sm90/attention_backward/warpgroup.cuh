@@ -57,13 +57,14 @@ struct Warpgroup {
     }
   }
 
+  // Lane i gets the slots 2i and 2i + 1 of a tile.
   __device__ int2 read_slots(int tile) const {
     return __ldg(reinterpret_cast<const int2*>(problem.indices_of(task) + tile * kTile) + lane());
   }
 
   __device__ static uint32_t key_at(int2 slots, uint32_t slot) {
-    const int even = __shfl_sync(kAllLanes, slots.x, slot / 2),
-              odd = __shfl_sync(kAllLanes, slots.y, slot / 2);
+    const int even = __shfl_sync(kAllLanes, slots.x, slot / 2);
+    const int odd = __shfl_sync(kAllLanes, slots.y, slot / 2);
     return slot % 2 ? odd : even;
   }
 

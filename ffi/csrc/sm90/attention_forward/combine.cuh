@@ -23,7 +23,7 @@ struct Combine {
 
 constexpr int kCombineThreads = 256;
 constexpr int kHeadPieces = kValueBytes / sizeof(uint4);
-constexpr int kBatch = 4;  // The splits whose loads a thread has in flight.
+constexpr int kSplitsInFlight = 4;  // Of one thread's loads.
 
 // `kLanes` threads of a warp sum eight channels of one head.
 template <typename Element, int kLanes>
@@ -41,11 +41,11 @@ __global__ void __launch_bounds__(kCombineThreads)
   float top = -FLT_MAX, total = 0, sums[8] = {};
   wait_for_previous_kernel();
 #pragma unroll 1
-  for (uint32_t start = 0; start < combine.splits; start += kLanes * kBatch) {
-    uint4 batch[kBatch];
-    float logits[kBatch], new_top = top;
+  for (uint32_t start = 0; start < combine.splits; start += kLanes * kSplitsInFlight) {
+    uint4 batch[kSplitsInFlight];
+    float logits[kSplitsInFlight], new_top = top;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kSplitsInFlight; ++i) {
       const uint32_t split = start + i * kLanes + lane;
       const uint32_t row = first + min(split, combine.splits - 1) * combine.heads;
       batch[i] = means[row * kHeadPieces];
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kCombineThreads)
 #pragma unroll
     for (float& sum : sums) sum *= rescale;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kSplitsInFlight; ++i) {
       const float weight = __expf(logits[i] - top);
       const uint32_t pairs[] = {batch[i].x, batch[i].y, batch[i].z, batch[i].w};
       total += weight;

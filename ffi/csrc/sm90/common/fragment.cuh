@@ -29,8 +29,7 @@ __device__ inline void store_fragment(uint32_t to, const uint32_t (&x)[4]) {
                : "memory");
 }
 
-// Where this thread points for the warpgroup's 64 x 16 fragment number `step` of side-by-side
-// panels.
+// The address that this thread gives for fragment number `step` of side-by-side panels.
 __device__ inline uint32_t fragment(uint32_t panels, int step) {
   const uint32_t thread = threadIdx.x % kWarpgroupThreads;
   const uint32_t first = panels + swizzled(thread / 32 * 16 + thread % 16, thread / 16 % 2);
@@ -45,8 +44,7 @@ __device__ inline uint32_t strip_offset() {
   return thread / 32 * 512 + thread / 8 % 2 * 256 + thread / 16 % 2 * 128 + thread % 8 * 16;
 }
 
-// Rounds the columns 16 * `step` to 16 * `step` + 15 of an accumulator, and stores them in its
-// panel.
+// Rounds the 16 columns of an accumulator from 16 * `step` on, and stores them in their panel.
 template <typename Element, int kCount>
 __device__ inline void store_columns(uint32_t panels, const float (&c)[kCount], int step) {
   uint32_t pairs[4];

@@ -19,8 +19,8 @@ constexpr int kWarpBytes = kPanelBytes / 4;      // The rows of an accumulator t
 
 __device__ inline uint32_t shared_address(const void* x) { return __cvta_generic_to_shared(x); }
 
-// The block's dynamic shared memory. The shuffle keeps its address in a register: ptxas
-// would read it again from a slow special one at each use.
+// The block's dynamic shared memory. The shuffle keeps its address in a register: ptxas would read
+// it again from a slow special one at each use.
 template <typename Shared>
 __device__ inline Shared& block_memory() {
   extern __shared__ __align__(1024) uint8_t whole[];

@@ -18,9 +18,9 @@ __device__ inline uint32_t thread() {
 }
 
 __device__ inline uint32_t lane() { return thread() % 32; }
-__device__ inline uint32_t warp() {
-  return thread() % kWarpgroupThreads / 32;
-}  // In its warpgroup.
+
+// Counts within the warpgroup.
+__device__ inline uint32_t warp() { return thread() % kWarpgroupThreads / 32; }
 
 // The shuffle shows the compiler that a whole warp agrees.
 __device__ inline int warpgroup() {

@@ -43,7 +43,7 @@ struct MatrixDescriptor {
   }
 };
 
-// The same for a strip: see fragment.cuh.
+// The descriptor of a strip, whose layout is in fragment.cuh.
 __device__ inline uint64_t describe_strip(uint32_t address) {
   return 256ull / 16 << 32 | (128 / 16 << 16 | address / 16);
 }

@@ -38,11 +38,11 @@ __device__ inline int64_t head_at(const Task& task, int column) {
 
 template <int kHeads>
 __device__ inline void load_queries(const Problem& problem, const Task& task, Operands& operands) {
-  const int part = threadIdx.x % 8;
+  const int piece = threadIdx.x % 8;
 #pragma unroll
   for (int column = threadIdx.x / 8, i = 0; i < 8; column += kScoringThreads / 8, ++i) {
-    cp_async_or_zero(shared_address(operands.q) + swizzled(column, part),
-                     problem.q + head_at<kHeads>(task, column) * kChannels + part * 16, true);
+    cp_async_or_zero(shared_address(operands.q) + swizzled(column, piece),
+                     problem.q + head_at<kHeads>(task, column) * kChannels + piece * 16, true);
   }
   const int64_t head = head_at<kHeads>(task, threadIdx.x);
   operands.weights[threadIdx.x] = problem.weights[head] * problem.q_scales[head];
@@ -158,8 +158,8 @@ __device__ inline void score(const Problem& problem, Operands& operands,
       score_producer.advance();
     }
   });
-  if (group == 0)
-    named_barrier_sync(kTurnBarrier, kScoringThreads);  // Takes the last turn offered.
+  // Takes the last turn that was offered.
+  if (group == 0) named_barrier_sync(kTurnBarrier, kScoringThreads);
 }
 
 }  // namespace jax_dsa::sm90::indexer_prefill
