@@ -26,4 +26,9 @@ inline cudaLaunchAttribute dependent_launch_attribute() {
   return attribute;
 }
 
+// Blocks that start early crowd onto the multiprocessors that the previous kernel leaves first.
+// Asking for this much shared memory, used or not, lets at most `blocks` share a multiprocessor of
+// about `capacity` bytes: one more does not fit, because the system reserves 1 KB for each block.
+constexpr int spreading_bytes(int capacity, int blocks) { return capacity / (blocks + 1); }
+
 }  // namespace jax_dsa

@@ -22,25 +22,25 @@ struct Limits {
   int multiprocessors;
   bool has_dependent_launch;
   int active_clusters[kMaxClusterSize + 1];  // By size, from 2 on.
+  // The rest is read only for a kernel that starts early.
   int exclusive_bytes;  // With this much shared memory, a block has its multiprocessor to itself.
   int exclusive_clusters[kMaxClusterSize + 1];  // Of such blocks. By size, from 1 on.
 };
 
-template <auto kFunction, uint32_t kThreads, size_t kSharedBytes>
+template <auto kFunction, uint32_t kThreads, size_t kSharedBytes, bool kStartsEarly>
 class Kernel {
   static_assert(kSharedBytes <= 99 * 1024, "every supported chip must be able to run this");
 
  public:
-  // The blocks along the grid's second axis make a cluster. Blocks that start while another kernel
-  // runs would crowd onto the first multiprocessors that it leaves, so those are kept apart.
+  // The blocks along the grid's second axis make a cluster. Blocks that start early get a
+  // multiprocessor each, if they can all run at once that way.
   template <typename... Arguments>
-  static cudaError_t launch(dim3 grid, bool starts_early, cudaStream_t stream,
-                            const Arguments&... arguments) {
+  static cudaError_t launch(dim3 grid, cudaStream_t stream, const Arguments&... arguments) {
     Limits limits;
     JAX_DSA_TRY(read_limits(limits));
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {grid, kThreads, kSharedBytes, stream, attributes, 0};
-    if (starts_early && grid.x * grid.y > 1 &&
+    if (kStartsEarly && grid.x * grid.y > 1 &&
         grid.x * grid.z <= limits.exclusive_clusters[grid.y]) {
       config.dynamicSmemBytes = limits.exclusive_bytes;
     }
@@ -55,7 +55,7 @@ class Kernel {
     int device;
     JAX_DSA_TRY(cudaGetDevice(&device));
     if (!known.count(device)) {
-      JAX_DSA_TRY(prepare(device, limits));
+      JAX_DSA_TRY(prepare(limits));
       known[device] = limits;
     }
     limits = known[device];
@@ -69,25 +69,28 @@ class Kernel {
     return attribute;
   }
 
-  static cudaError_t prepare(int device, Limits& limits) {
+  static cudaError_t prepare(Limits& limits) {
     limits = {};
     cudaFuncAttributes compiled;
     JAX_DSA_TRY(cudaFuncGetAttributes(&compiled, kFunction));
-    int all_bytes;
+    JAX_DSA_TRY(read_device(limits.multiprocessors, cudaDevAttrMultiProcessorCount));
+    if (kStartsEarly) {
+      int capacity;
+      JAX_DSA_TRY(read_device(capacity, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
+      limits.exclusive_bytes = std::max<int>(kSharedBytes, spreading_bytes(capacity, 1));
+      limits.exclusive_clusters[1] = limits.multiprocessors;
+    }
     JAX_DSA_TRY(
-        cudaDeviceGetAttribute(&all_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
-    limits.exclusive_bytes = std::max<int>(kSharedBytes, all_bytes / 2);
-    JAX_DSA_TRY(allow_shared_bytes(kFunction, limits.exclusive_bytes));
-    JAX_DSA_TRY(
-        cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    limits.exclusive_clusters[1] = limits.multiprocessors;
+        allow_shared_bytes(kFunction, kStartsEarly ? limits.exclusive_bytes : kSharedBytes));
     limits.has_dependent_launch = compiled.ptxVersion >= 90;
     if (!has_clusters(compiled.ptxVersion)) return cudaSuccess;
 
     JAX_DSA_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     for (int size = 2; size <= JAX_DSA_MAX_CLUSTER_SIZE; ++size) {
       limits.active_clusters[size] = count_clusters(size, kSharedBytes);
-      limits.exclusive_clusters[size] = count_clusters(size, limits.exclusive_bytes);
+      if (kStartsEarly) {
+        limits.exclusive_clusters[size] = count_clusters(size, limits.exclusive_bytes);
+      }
     }
     return cudaSuccess;
   }

@@ -16,12 +16,13 @@ struct Scratch {
 };
 
 template <typename Score, uint32_t kThreads, template <typename> class Team, typename Epilogue>
-using ResidentKernel = Kernel<resident_kernel<Score, kThreads, Team, Epilogue>, kThreads,
-                              sizeof(ResidentShared<Block<kThreads, false>, Team>)>;
+using ResidentKernel =
+    Kernel<resident_kernel<Score, kThreads, Team, Epilogue>, kThreads,
+           sizeof(ResidentShared<Block<kThreads, false>, Team>), Epilogue::kStartsEarly>;
 
 template <typename Score, uint32_t kThreads, typename Epilogue>
 using FilteringKernel = Kernel<filtering_kernel<Score, kThreads, Epilogue>, kThreads,
-                               sizeof(typename Block<kThreads>::Shared)>;
+                               sizeof(typename Block<kThreads>::Shared), Epilogue::kStartsEarly>;
 
 template <typename Score, typename Epilogue = NoEpilogue>
 class TopK {
@@ -112,8 +113,8 @@ class TopK {
                      const KernelEpilogue& kernel_epilogue) const {
     const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
     const Schedule schedule = {cluster_size, splits, is_guarded};
-    return Kernel::launch(dim3(problem.rows, cluster_size, splits), KernelEpilogue::kStartsEarly,
-                          stream, problem, schedule, kernel_epilogue);
+    return Kernel::launch(dim3(problem.rows, cluster_size, splits), stream, problem, schedule,
+                          kernel_epilogue);
   }
 
   cudaStream_t stream;

@@ -81,20 +81,18 @@ __global__ void __launch_bounds__(kCombineThreads)
       pack<Element>(sums[4], sums[5]), pack<Element>(sums[6], sums[7])};
 }
 
-// The launch overlaps the kernel that writes the splits, so its blocks would crowd onto the few
-// idle multiprocessors. Shared memory that they never use holds each of those to its share.
+// A dependent launch, spread evenly. The forward kernel's `kSharedBytes` fill a multiprocessor.
 template <typename Element, int kLanes>
 cudaError_t launch_combine_as(const Combine& combine, uint32_t queries, cudaStream_t stream) {
   constexpr auto kKernel = combine_kernel<Element, kLanes>;
   int multiprocessors;
   JAX_DSA_TRY(read_device(multiprocessors, cudaDevAttrMultiProcessorCount));
-  JAX_DSA_TRY(allow_shared_bytes(kKernel, kSharedBytes / 2));
+  JAX_DSA_TRY(allow_shared_bytes(kKernel, spreading_bytes(kSharedBytes, 1)));
   const uint32_t pieces = queries * combine.heads * kHeadPieces;
   const uint32_t blocks = (pieces - 1) / (kCombineThreads / kLanes) + 1;
-  const uint32_t share = (blocks - 1) / multiprocessors + 1;
+  const size_t bytes = spreading_bytes(kSharedBytes, (blocks - 1) / multiprocessors + 1);
   cudaLaunchAttribute dependent = dependent_launch_attribute();
-  const cudaLaunchConfig_t config = {blocks, kCombineThreads, kSharedBytes / (share + 1),
-                                     stream, &dependent,      1};
+  const cudaLaunchConfig_t config = {blocks, kCombineThreads, bytes, stream, &dependent, 1};
   return cudaLaunchKernelEx(&config, kKernel, combine, pieces);
 }
 
