@@ -98,8 +98,10 @@ class ResidentRow {
     const auto value_of = [](uint32_t key) { return Score::value(Score::bits(key)); };
     const float high = value_of(__reduce_max_sync(kAllLanes, is_finite ? key : kLowestKey));
     const float low = value_of(__reduce_min_sync(kAllLanes, is_finite ? key : Score::kNanKey));
-    const int near_top = __popc(__ballot_sync(kAllLanes, 4 * Score::value(probe) > 3 * high + low));
-    const float zoom = !keeps_few ? 0.6f : near_top < 7 ? 0.9f : 1.8f;
+    const auto is_top_crowded = [&] {
+      return __popc(__ballot_sync(kAllLanes, 4 * Score::value(probe) > 3 * high + low)) >= 7;
+    };
+    const float zoom = !keeps_few ? 0.6f : is_top_crowded() ? 1.8f : 0.9f;
     const float slope = fminf(fmaxf(zoom * reciprocal(high - low), 1e-30f), 1e30f);
     const float intercept = fmaf(high, slope, keeps_few ? 0.5f : 0.35f);
 #pragma unroll
