@@ -73,12 +73,7 @@ class Share {
   __device__ void for_each_job(Visit visit) {
 #pragma unroll 1
     for (uint32_t passed = 0; done_ < stop_;) {
-      uint32_t so_far = own_.tiles();
-#pragma unroll
-      for (int step = 1; step < 32; step *= 2) {
-        const uint32_t earlier = __shfl_up_sync(kAllLanes, so_far, step);
-        if (lane_ >= step) so_far += earlier;
-      }
+      const uint32_t so_far = warp_inclusive_sum(own_.tiles());
       const int owner = __popc(__ballot_sync(kAllLanes, passed + so_far <= done_));
       const auto of_owner = [&](int x) { return __shfl_sync(kAllLanes, x, min(owner, 31)); };
       if (owner == 32) {

@@ -116,12 +116,7 @@ class Candidates {
       int sizes[kBins / 32], own = 0;
 #pragma unroll
       for (int i = 0; i < kBins / 32; ++i) own += sizes[i] = bins[kBins - 1 - 8 * lane - i];
-      int above = own;
-#pragma unroll
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const int more = __shfl_up_sync(kAllLanes, above, distance);
-        if (lane >= distance) above += more;
-      }
+      int above = warp_inclusive_sum(own);
       const int owner = __ffs(__ballot_sync(kAllLanes, above >= wanted)) - 1;
       int bin = 0, size = 0, passed = 0;
       above -= own;
