@@ -6,8 +6,9 @@ from flax import nnx
 
 from jax_dsa._dims import Dim
 from jax_dsa.nnx._config import IndexerConfig
-from jax_dsa.nnx._layout import Layout, delayed
+from jax_dsa.nnx._layout import Layout
 from jax_dsa.nnx._parameters import Parameters, project, with_whole_rows
+from jax_dsa.nnx._runs import delayed
 
 
 class Compressor(nnx.Module):

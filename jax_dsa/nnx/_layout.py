@@ -13,6 +13,7 @@ from jax_dsa._dims import Dim, is_symbolic_dim
 from jax_dsa._pages import PagedKeys, physical_slots, write_keys
 from jax_dsa._windows import causal_ends
 from jax_dsa.nnx._parameters import with_whole_rows
+from jax_dsa.nnx._runs import earlier_in_run, without_repeats
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def lay_out(
             positions = jnp.arange(tokens, dtype=jnp.int32)[None]
             return _within_call(positions, positions, compression)
         positions = _per_token("positions", positions, x)
-        return _within_call(positions, _earlier(positions), compression)
+        return _within_call(positions, earlier_in_run(positions), compression)
     if positions is None:
         raise ValueError("positions must be given with a cache, got None")
     rows, length = _first_leaf(cache).shape[:2]
@@ -118,14 +119,16 @@ def lay_out(
         raise ValueError("starts must come with a page_table for compressed keys, got none")
 
     positions = _per_token("positions", positions, x)
-    starts = jnp.zeros_like(positions) if starts is None else _per_token("starts", starts, x)
+    starts = None if starts is None else _per_token("starts", starts, x)
+    positions = without_repeats(positions, starts, compression)
+    earlier = earlier_in_run(positions, starts)
+    starts = jnp.zeros_like(positions) if starts is None else starts
     first_column = None
     if context_axis is not None:
         first_column = lax.axis_index(context_axis) * length
         starts = starts - first_column
     ends = jnp.where(positions < 0, 0, starts + causal_ends(positions, compression))
     columns = jnp.where(positions % compression == compression - 1, ends - 1, -1)
-    earlier = _earlier(positions)
     return Layout(positions, earlier, columns, starts, ends, page_table, context_axis, first_column)
 
 
@@ -138,20 +141,6 @@ def _within_call(positions: jax.Array, earlier: jax.Array, compression: int) -> 
     ends = jnp.cumsum(has_key, axis=1, dtype=jnp.int32)
     starts = lax.cummax(jnp.where(earlier == 0, ends, 0), axis=1)
     return Layout(positions, earlier, jnp.where(has_key, ends - 1, -1), starts, ends)
-
-
-def _earlier(positions: jax.Array) -> jax.Array:
-    """A token continues the sequence of the one before it if its position is one more."""
-    columns = jnp.arange(positions.shape[1], dtype=jnp.int32)[None]
-    continues = (positions > 0) & (positions - 1 == delayed(positions, 1))
-    return columns - lax.cummax(jnp.where(continues, 0, columns), axis=1)
-
-
-def delayed(x: jax.Array, tokens: int) -> jax.Array:
-    """`x[B, T, ...]` as it was that many tokens before, or 0. Negative `tokens` look ahead."""
-    ahead = max(-tokens, 0)
-    padded = jnp.pad(x, [(0, 0), (max(tokens, 0), ahead)] + [(0, 0)] * (x.ndim - 2))
-    return lax.slice_in_dim(padded, ahead, ahead + x.shape[1], axis=1)
 
 
 def checked_tokens(name: str, x: Any, width: int, rows: tuple[Dim, ...] | None = None) -> jax.Array:
