@@ -35,13 +35,15 @@ def attention(
     rows = entries * queries
     split = _split(indices, keys.shape[1], rows, heads)
     load("sparse_mla", "cuda")
-    results = [
-        jax.ShapeDtypeStruct(shape, dtype)
-        for count in (rows, rows * split.parts if split.parts > 1 else 0)
-        for shape, dtype in (((count, heads, value_dim), q.dtype), ((count, heads), jnp.float32))
-    ]
-    out, lse, *_scratch = jax.ffi.ffi_call(FORWARD, results)(
-        *_inputs(q, keys, split),
+    scratch_rows = rows * split.parts if split.parts > 1 else 0
+    results = (
+        jax.ShapeDtypeStruct((rows, heads, value_dim), q.dtype),
+        jax.ShapeDtypeStruct((rows, heads), jnp.float32),
+        jax.ShapeDtypeStruct((scratch_rows, heads, value_dim), q.dtype),
+        jax.ShapeDtypeStruct((scratch_rows, heads), jnp.float32),
+    )
+    out, lse, _split_out, _split_lse = jax.ffi.ffi_call(FORWARD, results)(
+        *_leading_operands(q, keys, split),
         jnp.zeros((0, heads), jnp.float32) if sinks is None else _by_row(sinks),
         scale=np.float32(scale),
     )
@@ -72,8 +74,11 @@ def attention_backward(
     kept, d_common, d_sinks = head_terms(sinks, out, lse, d_out, d_lse)
     results = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(keys.shape, jnp.float32)
     d_q, d_keys = jax.ffi.ffi_call(BACKWARD, results)(
-        *_inputs(q, keys, whole_rows),
-        *map(_by_row, (d_out, lse, kept, d_common)),
+        *_leading_operands(q, keys, whole_rows),
+        _by_row(d_out),
+        _by_row(lse),
+        _by_row(kept),
+        _by_row(d_common),
         scale=np.float32(scale),
     )
     # The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c.
@@ -104,7 +109,7 @@ def _split(indices: jax.Array, keys: Dim, rows: Dim, heads: int) -> Split:
     return split
 
 
-def _inputs(q: jax.Array, keys: jax.Array, split: Split) -> list[jax.Array]:
+def _leading_operands(q: jax.Array, keys: jax.Array, split: Split) -> list[jax.Array]:
     lengths = jnp.zeros(0, jnp.int32) if split.lengths is None else split.lengths
     return [q[:, :, 0], keys[:, :, 0], split.indices, lengths]
 

@@ -73,12 +73,18 @@ def best_keys(
         jax.ShapeDtypeStruct(shape if "scores" in wanted else (0,), jnp.float32),
         jax.ShapeDtypeStruct(shape, jnp.int32),
     )
-    earlier = {name: (onto or {}).get(name) for name in ("scores", "indices")}
-    operands = [*_inputs(keys, **rows), _or_empty(offsets)]
-    aliases = {len(operands) + i: i for i, x in enumerate(earlier.values()) if x is not None}
+    earlier_scores, earlier_indices = earlier = [(onto or {}).get(x) for x in ("scores", "indices")]
+    operands = [
+        *_leading_operands(keys, **rows),
+        _or_empty(offsets),
+        _or_empty(earlier_scores, jnp.float32),
+        _or_empty(earlier_indices),
+    ]
+    first_earlier = len(operands) - len(earlier)
+    aliases = {first_earlier + i: i for i, x in enumerate(earlier) if x is not None}
     scores, indices = jax.ffi.ffi_call(
         "jax_dsa_indexer_top_k_v1", types, input_output_aliases=aliases
-    )(*operands, _or_empty(earlier["scores"], jnp.float32), _or_empty(earlier["indices"]))
+    )(*operands)
     return {"scores": scores, "indices": indices}
 
 
@@ -110,16 +116,24 @@ def _score(
         first_entry = entries.start
     scores = jax.ShapeDtypeStruct((*rows["q"].shape[:2], keys.shape[1]), jnp.float32)
     return jax.ffi.ffi_call("jax_dsa_indexer_scores_v1", scores)(
-        *_inputs(keys, **rows), _or_empty(first_entry), fill_outside=fill_outside
+        *_leading_operands(keys, **rows), _or_empty(first_entry), fill_outside=fill_outside
     )
 
 
-def _inputs(
+def _leading_operands(
     keys: Any, *, q: Quantized, weights: jax.Array, starts: Any, ends: Any
 ) -> list[jax.Array]:
     vectors, page_table = stored(keys), getattr(keys, "page_table", None)
-    floats = [q.values, q.scales, weights.astype(jnp.float32), vectors.values, vectors.scales]
-    return [*floats, *map(_or_empty, (page_table, starts, ends))]
+    return [
+        q.values,
+        q.scales,
+        weights.astype(jnp.float32),
+        vectors.values,
+        vectors.scales,
+        _or_empty(page_table),
+        _or_empty(starts),
+        _or_empty(ends),
+    ]
 
 
 def _or_empty(x: jax.Array | None, dtype: Any = jnp.int32) -> jax.Array:
