@@ -22,7 +22,7 @@ FORMATS = {
         "q q_scales keys key_scales weights starts ends offsets page_table blocks first_entry",
         "values indices scores scratch",
     ),
-    "jax_dsa_sparse_mla_v1": ("q kv indices lengths sinks", "out lse part_out part_lse"),
+    "jax_dsa_sparse_mla_v1": ("q kv indices lengths sinks", "out lse split_out split_lse"),
     "jax_dsa_sparse_mla_backward_v1": ("q kv indices lengths d_out lse kept d_common", "d_q d_kv"),
 }
 

@@ -14,6 +14,7 @@ import pytest
 import jax_dsa
 from tests.compatibility import stored
 from tests.compatibility.calls import CALLS, variants
+from tests.compatibility.compiling import QUICK_XLA_FLAGS
 from tests.compatibility.custom_calls import FORMATS
 from tests.compatibility.handlers import handlers_of
 
@@ -44,7 +45,8 @@ def run_in_a_new_process(exports, folder, **environment):
 def cpu_results(tmp_path_factory):
     if not shutil.which("c++"):
         pytest.skip("registering the handlers needs a C++ compiler")
-    return run_in_a_new_process(ON_CPU, tmp_path_factory.mktemp("cpu"), JAX_PLATFORMS="cpu")
+    folder = tmp_path_factory.mktemp("cpu")
+    return run_in_a_new_process(ON_CPU, folder, JAX_PLATFORMS="cpu", XLA_FLAGS=QUICK_XLA_FLAGS)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import jax_dsa
 from tests.compatibility import objects, stored
+from tests.compatibility.compiling import quick_jit
 
 
 def unpickled(name):
@@ -29,7 +30,7 @@ def test_a_pickled_pytree_equals_a_new_one(name):
 
 
 def test_pickled_operands_select_the_same_keys():
-    stored.assert_same_results("pickles", jax.jit(objects.select)(unpickled("pytrees")))
+    stored.assert_same_results("pickles", quick_jit(objects.select)(unpickled("pytrees")))
 
 
 def test_pickled_configs_equal_new_ones():
@@ -45,11 +46,11 @@ def test_pickled_configs_equal_new_ones():
 
 @pytest.mark.parametrize("format", objects.QUANTIZERS)
 def test_pool_bytes_hold_the_same_keys(format):
-    read = jax.jit(lambda cache: jax_dsa.pool_from_bytes(cache).dequantize())
+    read = quick_jit(lambda cache: jax_dsa.pool_from_bytes(cache).dequantize())
     stored.assert_same_results(f"pool_{format}", read(stored.read_arrays("pools")[format]))
 
 
 @pytest.mark.parametrize("format", objects.QUANTIZERS)
 def test_the_same_keys_make_the_same_bytes(format):
-    written = jax.jit(lambda: jax_dsa.pool_to_bytes(objects.pool(format)))()
+    written = quick_jit(lambda: jax_dsa.pool_to_bytes(objects.pool(format)))()
     assert_array_equal(written, stored.read_arrays("pools")[format], strict=True)
