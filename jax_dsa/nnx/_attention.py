@@ -1,6 +1,7 @@
 """DeepSeek-V3.2's attention layer: latent attention over the keys that an indexer chooses."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -192,25 +193,14 @@ class SparseAttention(nnx.Module):
     def _attend(
         self, q: jax.Array, latents: jax.Array, indices: jax.Array | None, layout: Layout
     ) -> jax.Array:
-        def attend(q: jax.Array, columns: jax.Array) -> jax.Array:
-            out, lse = sparse_mla(
-                q,
-                *layout.for_attention(latents, columns),
-                value_dim=self.config.kv_rank,
-                scale=self.scale,
-                return_lse=True,
-                deterministic=self.fixed_order,
-                implementation=self.implementation,
-            )
-            if layout.context_axis is None:
-                return out
-            return merge_attention(out, lse, axis_name=layout.context_axis)
-
+        attend = _LatentAttention(
+            self.config.kv_rank, float(self.scale), self.fixed_order, self.implementation
+        )
         if indices is None:
-            pages = 1 if layout.page_table is None else layout.page_table.shape[1]
-            return over_windows(attend, q, layout.starts, layout.ends, pages * latents.shape[1])
+            return over_windows(attend, q, latents, layout)
         columns = indices if layout.first_column is None else indices - layout.first_column
-        return attend(q, layout.visible(columns) if self.indexer is None else columns)
+        columns = layout.visible(columns) if self.indexer is None else columns
+        return attend(q, latents, columns, layout)
 
     def _loss(self, chosen: Selection, q: jax.Array, latents: jax.Array, dense: bool) -> jax.Array:
         assert chosen.keys is not None
@@ -240,6 +230,26 @@ class SparseAttention(nnx.Module):
             batch, tokens, _ = x.shape
             raise ValueError(f"indices must have shape [{batch}, {tokens}, k], got {indices.shape}")
         return indices
+
+
+@dataclass(frozen=True)
+class _LatentAttention:
+    """`sparse_mla` with a layer's options, over the columns of a layout."""
+
+    value_dim: int
+    scale: float
+    deterministic: bool
+    implementation: str | None
+
+    def __call__(
+        self, q: jax.Array, latents: jax.Array, columns: jax.Array, layout: Layout
+    ) -> jax.Array:
+        out, lse = sparse_mla(
+            q, *layout.for_attention(latents, columns), return_lse=True, **vars(self)
+        )
+        if layout.context_axis is None:
+            return out
+        return merge_attention(out, lse, axis_name=layout.context_axis)
 
 
 def _check_fit(indexer: IndexerConfig, attention: AttentionConfig) -> None:

@@ -1,7 +1,7 @@
 """Where the tokens of a call put their keys, and which keys each one sees."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax_dsa.nnx._parameters import with_whole_rows
 from jax_dsa.nnx._runs import earlier_in_run, without_repeats
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Layout:
     """Columns count keys along a row of the batch, of the cache or of the page table.
@@ -37,7 +38,7 @@ class Layout:
     starts: jax.Array
     ends: jax.Array
     page_table: jax.Array | None = None
-    context_axis: Hashable = None
+    context_axis: Hashable = field(default=None, metadata={"static": True})
     first_column: jax.Array | None = None
 
     def without_padding(self, x: jax.Array) -> jax.Array:
@@ -58,10 +59,7 @@ class Layout:
         table, rows = self.for_attention(stored, columns)
         if self.page_table is None:
             return jnp.take_along_axis(table[:, None], rows[..., None], axis=2, mode="clip")
-        sharding = jax.typeof(rows).sharding
-        return table.at[rows].get(
-            mode="clip", out_sharding=sharding if sharding.mesh.explicit_axes else None
-        )
+        return _read_slots(table, rows)
 
     def visible(self, columns: jax.Array) -> jax.Array:
         """`columns[B, T, k]`, with -1 for those that their token does not see."""
@@ -193,6 +191,16 @@ def _refuse_without_cache(**arguments: Any) -> None:
             raise ValueError(f"{name} must be None when there is no cache")
 
 
+# These two are jitted, since under explicit axes JAX would compile them anew on each eager call.
+@jax.jit
+def _read_slots(table: jax.Array, slots: jax.Array) -> jax.Array:
+    sharding = jax.typeof(slots).sharding
+    return table.at[slots].get(
+        mode="clip", out_sharding=sharding if sharding.mesh.explicit_axes else None
+    )
+
+
+@jax.jit
 def _write_rows(rows: jax.Array, new: jax.Array, columns: jax.Array) -> jax.Array:
     if 0 in (*rows.shape, *new.shape):
         return rows
