@@ -85,12 +85,17 @@ def sparse_mla(
         return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
         deterministic: Whether the gradients of keys and values are summed in a fixed order, which
             is slower. Everything else is always bit-reproducible.
-        memory_budget: The bytes of temporary memory to stay within.
+        memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
         implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
 
     Returns:
-        `out[..., T, H, value_dim]`, or that and float32 `lse[..., T, H]`. A query with no key gives
-        0 and `-inf`.
+        `out[..., T, H, value_dim]` in the dtype of `q`, or that and float32 `lse[..., T, H]`. A
+        query with no key gives 0 and `-inf`. Both are differentiable.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or an option is not static.
+        ValueError: A shape or an option is wrong, or the named implementation refuses the call.
+        RuntimeError: The named implementation is not installed.
     """
     q = floats("q", q, "T, H, D")
     kv = like_q("kv", kv, "N, D", q)
@@ -123,13 +128,29 @@ def sparse_attention(
 ) -> Any:
     """Grouped-query attention over chosen keys. All heads of a query read the same `indices`.
 
-    The other arguments and the results are those of `sparse_mla`.
-
     Args:
-        q: `[..., T, H, D]`.
-        k: `[..., N, G, D]`, where `G` divides `H`. Consecutive heads share a group.
-        v: `[..., N, G, V]`.
+        q: `[..., T, H, D]`: float32, bfloat16 or float16. The kernels take the last two.
+        k: `[..., N, G, D]`, of the same dtype, where `G` divides `H`. Consecutive heads share a
+            group. Its batch axes broadcast with no copy.
+        v: `[..., N, G, V]`, likewise.
+        indices: Integers `[..., T, k]`. One that is negative or at least `N` means no key, anywhere
+            in a row. A repeated one counts each time.
+        scale: A static number that multiplies the logits. The default is `D ** -0.5`.
+        sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
+        return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
+        deterministic: Whether the gradients of keys and values are summed in a fixed order, which
+            is slower. Everything else is always bit-reproducible.
+        memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
         implementation: `"triton"`, `"xla"`, or None for the fastest.
+
+    Returns:
+        `out[..., T, H, V]` in the dtype of `q`, or that and float32 `lse[..., T, H]`. A query with
+        no key gives 0 and `-inf`. Both are differentiable.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or an option is not static.
+        ValueError: A shape or an option is wrong, or the named implementation refuses the call.
+        RuntimeError: The named implementation is not installed.
     """
     q = floats("q", q, "T, H, D")
     k, v = like_q("k", k, "N, G, D", q), like_q("v", v, "N, G, V", q)

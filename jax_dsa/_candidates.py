@@ -1,7 +1,9 @@
 """The blocks of keys that one layer picks for later layers to select from."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,24 +13,43 @@ from jax_dsa import _checks, _windows
 from jax_dsa._dims import Dim, Shape
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Candidates:
     """The keys that each query may select from, as a pytree. `indexer_candidates` makes one.
 
     Attributes:
-        blocks: Integers `[..., T, C]`. Block `b` holds the `block_size` keys from `b * block_size`
-            on. A negative entry holds none, and a repeated one counts once.
-        block_size: A static integer.
+        blocks: Integers `[..., T, C]`. Block `b` holds the `block_size` keys from
+            `origin + b * block_size` on. A negative entry holds none. A repeated one counts once.
+        block_size: A static integer, at least 1.
         is_sorted: A static promise that each row's blocks strictly ascend, with the negative ones
-            last. It spares every call two sorts. If it is false, the selection is unspecified.
+            last. It spares every call two sorts. If it is broken, the selection is unspecified.
+        origins: The position at which each row's block 0 starts: a scalar, integers `[..., T]`, or
+            None for 0. A key before its row's origin, or `2**31` or more past it, is in no block.
     """
 
     blocks: jax.Array
-    block_size: int = field(metadata={"static": True})
-    is_sorted: bool = field(default=False, metadata={"static": True})
+    block_size: int
+    is_sorted: bool = False
+    origins: jax.Array | None = None
 
 
+def _flatten_with_keys(x: Candidates) -> tuple[list[tuple[Any, Any]], tuple[int, bool]]:
+    """Absent origins are no child, not even None: stored exports expect the blocks alone."""
+    has_origins = x.origins is not None or hasattr(x, "_origins_are_a_child")
+    names = ("blocks", "origins") if has_origins else ("blocks",)
+    children = [(jax.tree_util.GetAttrKey(name), getattr(x, name)) for name in names]
+    return children, (x.block_size, x.is_sorted)
+
+
+def _unflatten(static: tuple[int, bool], children: Iterable[Any]) -> Candidates:
+    blocks, *origins = children
+    x = Candidates(blocks, *static, *origins)
+    if origins and x.origins is None:  # Mapping leaves to None, as for `in_axes`, keeps the tree.
+        object.__setattr__(x, "_origins_are_a_child", True)
+    return x
+
+
+jax.tree_util.register_pytree_with_keys(Candidates, _flatten_with_keys, _unflatten)
 jax.export.register_pytree_node_serialization(
     Candidates,
     serialized_name="jax_dsa.Candidates",
@@ -51,10 +72,27 @@ def checked(candidates: Any, rows: Shape) -> Candidates | None:
             f"(size 1 broadcasts), and then one more, got {blocks.shape}"
         )
     if not _checks.flag("candidates.is_sorted", candidates.is_sorted):
-        blocks = _negative_last(blocks)
-        earlier = jnp.pad(blocks, [(0, 0)] * len(rows) + [(1, 0)], constant_values=-1)[..., :-1]
-        blocks = _negative_last(jnp.where(blocks == earlier, -1, blocks))
-    return Candidates(blocks, block_size, is_sorted=True)
+        blocks = _sorted_without_repeats(blocks)
+    origins = _windows.per_row("candidates.origins", candidates.origins, rows)
+    return Candidates(blocks, block_size, is_sorted=True, origins=origins)
+
+
+def reach(origins: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The window of positions that lie in a block: the `2**31` from each origin on."""
+    return origins, jnp.minimum(origins, -1) - jnp.iinfo(jnp.int32).min
+
+
+def place_of(positions: jax.Array, origins: jax.Array, block_size: int) -> jax.Array:
+    """The block of each position, counted from the one that holds position `origin % size - 1`.
+
+    Whatever the origin, `N` keys then take only the first `ceil(N / size) + 1` places.
+    """
+    return (positions - origins % block_size) // block_size + 1
+
+
+def block_at_first_place(origins: jax.Array, block_size: int) -> jax.Array:
+    """What turns the places of `place_of` into blocks, when it is added to them."""
+    return -1 - origins // block_size
 
 
 def count_columns(keys: Any, candidates: Candidates | None) -> Dim:
@@ -67,6 +105,13 @@ def kept(blocks: jax.Array, is_kept: jax.Array) -> jax.Array:
     places = jnp.where(is_kept, jnp.cumsum(is_kept, -1, jnp.int32) - 1, blocks.shape[-1])
     place = jax.vmap(jax.vmap(lambda row, at: jnp.full_like(row, -1).at[at].set(row, mode="drop")))
     return place(blocks, places)
+
+
+@partial(jax.jit, inline=True)
+def _sorted_without_repeats(blocks: jax.Array) -> jax.Array:
+    blocks = _negative_last(blocks)
+    earlier = jnp.pad(blocks, [(0, 0)] * (blocks.ndim - 1) + [(1, 0)], constant_values=-1)[..., :-1]
+    return _negative_last(jnp.where(blocks == earlier, -1, blocks))
 
 
 def _negative_last(blocks: jax.Array) -> jax.Array:

@@ -28,9 +28,17 @@ def array(name: str, x: Any, dtypes: Sequence[DTypeLike], axes: str = "") -> jax
 
 def integers(name: str, x: Any, axes: str = "", dtype: Any = jnp.int32) -> jax.Array:
     """Returns integers of any type as `dtype`. Values that do not fit saturate; they never wrap."""
-    limits = np.iinfo(dtype)
+    x = own_integers(name, x)
+    own, limits = jnp.iinfo(x.dtype), np.iinfo(dtype)
+    if own.max > limits.max:
+        x = x.clip(*np.array([max(own.min, limits.min), limits.max], x.dtype))
+    return _with_axes(name, jnp.asarray(x.astype(dtype)), axes)
+
+
+def own_integers(name: str, x: Any) -> Any:
+    """Returns integers in their own type. Those on the host stay there, or JAX would wrap them."""
     if isinstance(x, int) and not isinstance(x, bool):
-        x = np.asarray(min(max(x, limits.min), limits.max))
+        x = np.int64(min(max(x, -(2**63)), 2**63 - 1))
     elif isinstance(x, list | tuple):
         on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
         x = _as_array(name, x, np.asarray if on_host else jnp.asarray)
@@ -38,10 +46,17 @@ def integers(name: str, x: Any, axes: str = "", dtype: Any = jnp.int32) -> jax.A
         x = _as_array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {x.dtype}")
+    return x
+
+
+def signed(name: str, x: Any, dtype: Any = jnp.int32) -> Any:
+    """Reads an unsigned type that is as wide as `dtype`, or wider, as two's complement.
+
+    It is for arguments that may be negative, and for which no value past `dtype` has a meaning.
+    """
+    x = own_integers(name, x)
     own = jnp.iinfo(x.dtype)
-    if own.max > limits.max:
-        x = x.clip(*np.array([max(own.min, limits.min), limits.max], x.dtype))
-    return _with_axes(name, jnp.asarray(x.astype(dtype)), axes)
+    return x.astype(f"int{own.bits}") if own.min == 0 and own.bits >= np.iinfo(dtype).bits else x
 
 
 def count(name: str, value: Any, least: int = 0) -> int:

@@ -71,18 +71,25 @@ def indexer_loss(
         index_q: The indexer's queries, floats `[..., T, heads, channels]`.
         index_keys: Its keys, floats `[..., N, channels]`.
         weights: Its head weights, floats `[..., T, heads]`.
-        q: Attention's queries `[..., T, H, D]`.
-        k: Attention's keys `[..., N, G, D]`. For latent attention, pass `kv[..., None, :]`.
+        q: Attention's queries `[..., T, H, D]`: float32, bfloat16 or float16.
+        k: Attention's keys `[..., N, G, D]`, of the same dtype. For latent attention, pass
+            `kv[..., None, :]`.
         indices: Integers `[..., T, k]`, as attention takes them.
-        starts: Without `indices`, the first key that each query sees, as in `indexer_scores`.
+        starts: Without `indices`, the first key that each query sees: a scalar, or integers
+            `[..., T]`. With `indices`, it must be None.
         ends: Likewise, one past the last.
         scale: Attention's scale. The default is `D ** -0.5`.
         deterministic: Whether the sparse loss sums the gradient of `index_keys` in a fixed order.
-        memory_budget: The bytes of temporary memory to stay within.
+        memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
         implementation: `"triton"` (sparse alone), `"xla"`, or None for the fastest.
 
     Returns:
         float32 `[..., T]`, with 0 for a query that has no key.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or an option is not static.
+        ValueError: A shape or an option is wrong, or the named implementation refuses the call.
+        RuntimeError: The named implementation is not installed.
     """
     q = _attention.floats("q", q, "T, H, D")
     k = _attention.like_q("k", k, "N, G, D", q)

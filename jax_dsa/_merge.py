@@ -26,17 +26,25 @@ def merge_top_k(
     The result is exactly what one device selects from all the scores, ties and NaNs included.
 
     Args:
-        scores: `[..., k]`, as `top_k` or `indexer_top_k` returns them, in either order.
-        indices: Integers `[..., k]`: positions in the whole context (see `offsets`), or -1.
+        scores: Floats `[..., k]`, as `top_k` or `indexer_top_k` returns them, in either order.
+        indices: Integers `[..., k]`: positions in the whole context (see `offsets`), or -1. They
+            must be below `2**31`.
         axis_name: The mesh axis, or tuple of axes, over which the keys are split.
         order: `"index"` or `"score"`, as in `top_k`.
-        implementation: That of `top_k`.
+        implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
 
     Returns:
-        `(scores, indices)`, the same on every device. The scores carry no gradient.
+        `(scores, indices)`, `[..., k]`, the same on every device. The scores keep their dtype and
+        carry no gradient, and the indices are int32.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or an option is not static.
+        ValueError: A shape or an option is wrong, or the named implementation refuses the call.
+        RuntimeError: The named implementation is not installed.
+        NameError: `axis_name` is not bound.
     """
     scores = lax.stop_gradient(_checks.array("scores", scores, _checks.FLOATS, "k"))
-    indices = _checks.integers("indices", indices, "k")
+    indices = _checks.integers("indices", _checks.signed("indices", indices), "k")
     if indices.shape != scores.shape:
         raise ValueError(
             f"indices must have the shape {scores.shape} of scores, got {indices.shape}"
@@ -66,7 +74,7 @@ def merge_attention(
     """Inside `shard_map`, joins every device's attention over its own keys into one softmax.
 
     Args:
-        out: `[..., T, H, V]`, from `sparse_mla` or `sparse_attention` with no sinks.
+        out: Floats `[..., T, H, V]`, from `sparse_mla` or `sparse_attention` with no sinks.
         lse: float32 `[..., T, H]`, from the same call.
         axis_name: The mesh axis, or tuple of axes, over which the keys are split.
         sinks: Floats `[H]`. They are counted once.
@@ -74,7 +82,13 @@ def merge_attention(
         implementation: `"xla"` or None.
 
     Returns:
-        What attention over all the keys returns, the same on every device. It is differentiable.
+        `out[..., T, H, V]` over all the keys, or that and float32 `lse[..., T, H]`. They are the
+        same on every device, and differentiable.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: A shape is wrong, or `implementation` is another name.
+        NameError: `axis_name` is not bound.
     """
     out = _checks.array("out", out, _checks.FLOATS, "T, H, V")
     lse = _checks.array("lse", lse, [jnp.float32])

@@ -53,11 +53,11 @@ def moe_gate(
 
     Args:
         logits: `[..., E]`, float32, bfloat16 or float16.
-        k: The number of experts for each token.
+        k: The static number of experts for each token.
         activation: What turns logits into scores: `"softmax"`, `"sigmoid"` or `"sqrt_softplus"`.
         token_ids: `[...]`, integers. An id outside the table, as padding has, gets no experts.
         expert_table: `[vocabulary, k]`, integers: the experts of each token id.
-        bias: `[E]`, added to the scores for ranking alone. It gets no gradient.
+        bias: Floats `[E]`, added to the scores for ranking alone. It gets no gradient.
         scale: The routed scaling factor, a static number that multiplies the weights.
         renormalize: Whether to divide a token's weights by their sum plus 1e-20, before scaling.
             By default, every activation but softmax does.
@@ -69,8 +69,14 @@ def moe_gate(
 
     Returns:
         `(weights[..., k], experts[..., k])`, best first or in the table's order, followed by
-        float32 `scores[..., E]` on request. The weights have the dtype of `logits`. A slot with no
-        expert holds 0 and -1. Weights and scores are differentiable with respect to `logits`.
+        float32 `scores[..., E]` on request. The weights have the dtype of `logits`, and the experts
+        are int32. A slot with no expert holds 0 and -1. Weights and scores are differentiable with
+        respect to `logits`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or an option is not static.
+        ValueError: A shape or an option is wrong, or the named implementation refuses the call.
+        RuntimeError: The named implementation is not installed.
     """
     logits = _checks.array("logits", logits, _checks.FLOATS, "E")
     *rows, experts = logits.shape

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ class PagedKeys:
     """The keys of a batch of sequences in a shared pool: a view for one call, as a pytree.
 
     Position `n` of a sequence is `pool[page_table[..., n // page_size], n % page_size]`. It holds
-    no key if that entry is negative or past the pool. Paged keys carry no gradient.
+    no key if that entry is negative or past the pool. A pool of plain floats is differentiable.
 
     Attributes:
         pool: `[pages, page_size, D]`: `Quantized`, or float32, bfloat16 or float16.
@@ -57,17 +58,25 @@ def write_keys[Pool: (Quantized, jax.Array)](
     Plain floats are differentiable.
 
     Args:
-        pool: `[pages, page_size, D]`.
+        pool: `[pages, page_size, D]`: `Quantized`, or float32, bfloat16 or float16.
         keys: `[..., D]`, in the pool's format.
         slots: Integers `[...]`, each `page * page_size + offset`. Those that are negative or past
             the pool are dropped. The others must differ from each other.
         implementation: `"xla"` or None.
+
+    Returns:
+        The new pool, of the same shape and format.
+
+    Raises:
+        TypeError: A dtype is wrong, or `keys` and `pool` differ in format.
+        ValueError: A shape is wrong, or `implementation` is another name.
     """
     pool, keys = _checked_pool("pool", pool), _quantize.checked("keys", keys, "D")
     _checks.plain_jax(implementation)
     return _written(pool, keys, _checks.integers("slots", slots))
 
 
+@partial(jax.jit, inline=True)
 def _written(pool: Any, keys: Any, slots: jax.Array) -> Any:
     pages, page_size, channels = pool.shape
     if _format(keys) != _format(pool):
@@ -96,11 +105,16 @@ def physical_slots(
         indices: Integer positions `[..., T, k]`.
         page_table: Integers `[..., max_pages]`, with an axis for each batch axis of `indices` (size
             1 broadcasts). It may also have the `T` axis, or be one table for all rows.
-        page_size: The number of keys in a page.
+        page_size: The static number of keys in a page.
         implementation: `"xla"` or None.
 
     Returns:
-        int32 slots, with -1 for a position that is negative, past the table or on a negative page.
+        int32 slots `[..., T, k]`, with -1 for a position that is negative, past the table or on a
+        negative page.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: A shape or an option is wrong.
     """
     indices = _checks.integers("indices", indices, "k")
     table = _checks.integers("page_table", page_table, "max_pages")
@@ -111,6 +125,11 @@ def physical_slots(
             f"page_table must have one axis for each batch axis of indices {indices.shape}, "
             f"then max_pages, got {table.shape}"
         )
+    return _slots_of(indices, table, page_size)
+
+
+@partial(jax.jit, static_argnames="page_size", inline=True)
+def _slots_of(indices: jax.Array, table: jax.Array, page_size: int) -> jax.Array:
     table = lax.expand_dims(table, range(table.ndim - 1, indices.ndim - 1))
     rows = _checks.batch_shape(indices=indices.shape[:-1], page_table=table.shape[:-1])
     page = pages_of(indices, table, page_size)
@@ -124,11 +143,28 @@ def pool_to_bytes(pool: Quantized, *, implementation: str | None = None) -> jax.
     """Copies a pool into DeepGEMM's layout, uint8 `[pages, page_size, 1, bytes]`.
 
     Despite that shape, each page holds all its values first, and then all its scales.
+
+    Args:
+        pool: `Quantized` `[pages, page_size, D]`, FP8 or FP4.
+        implementation: `"xla"` or None.
+
+    Returns:
+        uint8 `[pages, page_size, 1, bytes]`. A key takes `D + 4` bytes in FP8, and
+        `D / 2 + D / 32` in FP4.
+
+    Raises:
+        TypeError: `pool` is not `Quantized`, or has a dtype of neither format.
+        ValueError: A shape is wrong, or `implementation` is another name.
     """
     if not isinstance(pool, Quantized):
         raise TypeError(f"pool must be Quantized, got {type(pool).__name__}")
     pool = _checked_pool("pool", pool)
     _checks.plain_jax(implementation)
+    return _to_cache(pool)
+
+
+@partial(jax.jit, inline=True)
+def _to_cache(pool: Quantized) -> jax.Array:
     pages, page_size, _ = pool.shape
     parts = [_as_bytes(x) for x in (pool.values, pool.scales)]
     joined = jnp.concatenate([x.reshape(pages, math.prod(x.shape[1:])) for x in parts], axis=1)
@@ -145,6 +181,13 @@ def pool_from_bytes(
             and 68 for FP4, at 128 channels.
         channels: The head size `D`.
         implementation: `"xla"` or None.
+
+    Returns:
+        `Quantized` `[pages, page_size, D]`, FP8 or FP4.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: The shape of `cache` fits neither format, or an option is wrong.
     """
     cache = _checks.array("cache", cache, [jnp.uint8])
     channels = _checks.count("channels", channels, least=1)
@@ -158,8 +201,14 @@ def pool_from_bytes(
             f"cache must have shape [pages, page_size, 1, {' or '.join(map(str, formats))}] "
             f"for {channels} channels, got {cache.shape}"
         )
+    return _from_cache(cache, *formats[cache.shape[3]])
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def _from_cache(
+    cache: jax.Array, value_bytes: int, value_dtype: Any, scale_dtype: Any
+) -> Quantized:
     pages, page_size, _, key_bytes = cache.shape
-    value_bytes, value_dtype, scale_dtype = formats[key_bytes]
     cache, border = cache.reshape(pages, page_size * key_bytes), page_size * value_bytes
     return Quantized(
         cache[:, :border].reshape(pages, page_size, value_bytes).view(value_dtype),
@@ -185,7 +234,7 @@ def _from_bytes(data: jax.Array, dtype: Any) -> jax.Array:
 
 def checked(name: str, keys: PagedKeys) -> PagedKeys:
     table = _checks.integers(f"{name}.page_table", keys.page_table, "max_pages")
-    return PagedKeys(lax.stop_gradient(_checked_pool(f"{name}.pool", keys.pool)), table)
+    return PagedKeys(_checked_pool(f"{name}.pool", keys.pool), table)
 
 
 def stored(keys: Any) -> Any:

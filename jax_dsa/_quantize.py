@@ -1,6 +1,7 @@
 """Low-precision queries and keys."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,16 +33,24 @@ class Quantized:
 
     @property
     def shape(self) -> Shape:
-        """The shape of the vectors that this stands for."""
+        """The shape `[..., D]` of the vectors that this stands for."""
         *rows, width = self.values.shape
         return (*rows, 2 * width if is_fp4(self) else width)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """The vectors that this stands for."""
-        x = checked("Quantized", self, "D")
-        if is_fp4(x):
-            return _fp4.decode(x.values, x.scales).astype(dtype)
-        return (x.values.astype(jnp.float32) * x.scales).astype(dtype)
+        """Decodes the vectors that this stands for.
+
+        Args:
+            dtype: The float type of the result.
+
+        Returns:
+            `[..., D]`, computed in float32 and rounded once. It carries no gradient.
+
+        Raises:
+            TypeError: `values` or `scales` has a dtype of neither format.
+            ValueError: Their shapes do not match.
+        """
+        return _decode(checked("Quantized", self, "D"), jnp.dtype(dtype))
 
 
 jax.export.register_pytree_node_serialization(
@@ -60,18 +69,20 @@ def quantize_fp8(
     Values round to nearest even and saturate, infinities included. NaN stays NaN.
 
     Args:
-        x: float32, bfloat16 or float16.
+        x: `[..., D]`: float32, bfloat16 or float16.
         power_of_two: Whether to round each scale, `max(max |x|, 1e-4) / 448`, up to a power of two.
         implementation: `"xla"` or None.
+
+    Returns:
+        float8_e4m3fn `values[..., D]` and float32 `scales[..., 1]`, which carry no gradient.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: `x` is a scalar, or `implementation` is another name.
     """
-    x = lax.stop_gradient(_checks.array("x", x, _checks.FLOATS, "D")).astype(jnp.float32)
+    x = lax.stop_gradient(_checks.array("x", x, _checks.FLOATS, "D"))
     _checks.plain_jax(implementation)
-    # The cap keeps every decoded value finite.
-    scales = jnp.clip(_largest_magnitude(x), 1e-4, _FP8_MAX * 2.0**119) * (1 / _FP8_MAX)
-    if _checks.flag("power_of_two", power_of_two):
-        scales = _power_of_two_above(scales)
-    values = _rounded(x / scales, _FP8_MAX, mantissa_bits=3, smallest_normal=2.0**-6)
-    return Quantized(values.astype(jnp.float8_e4m3fn), scales)
+    return _encode_fp8(x, _checks.flag("power_of_two", power_of_two))
 
 
 def quantize_fp4(x: ArrayLike, *, implementation: str | None = None) -> Quantized:
@@ -81,14 +92,21 @@ def quantize_fp4(x: ArrayLike, *, implementation: str | None = None) -> Quantize
     saturate, infinities included. E2M1 has no NaN, so a NaN turns its whole block into NaN.
 
     Args:
-        x: float32, bfloat16 or float16, with `D` a multiple of 32.
+        x: `[..., D]`: float32, bfloat16 or float16, with `D` a multiple of 32.
         implementation: `"xla"` or None.
+
+    Returns:
+        uint8 `values[..., D / 2]` and float8_e8m0fnu `scales[..., D / 32]`, with no gradient.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: `D` is not a multiple of 32, or `implementation` is another name.
     """
     x = lax.stop_gradient(_checks.array("x", x, _checks.FLOATS, "D"))
     _checks.plain_jax(implementation)
     if x.shape[-1] % _fp4.BLOCK != 0:
         raise ValueError(f"x must have a multiple of {_fp4.BLOCK} as its last axis, got {x.shape}")
-    return Quantized(*_fp4.encode(x.astype(jnp.float32)))
+    return _encode_fp4(x)
 
 
 def is_fp4(x: Any) -> bool:
@@ -135,6 +153,29 @@ def product_dtype(*operands: jax.Array | Quantized) -> DTypeLike:
     wide = {jnp.dtype(jnp.bfloat16) if x.dtype == jnp.uint8 else x.dtype for x in values}
     wide.discard(jnp.dtype(jnp.float8_e4m3fn))
     return jnp.float32 if len(wide) > 1 else next(iter(wide), jnp.bfloat16)
+
+
+@partial(jax.jit, static_argnames="power_of_two", inline=True)
+def _encode_fp8(x: jax.Array, power_of_two: bool) -> Quantized:
+    x = x.astype(jnp.float32)
+    # The cap keeps every decoded value finite.
+    scales = jnp.clip(_largest_magnitude(x), 1e-4, _FP8_MAX * 2.0**119) * (1 / _FP8_MAX)
+    if power_of_two:
+        scales = _power_of_two_above(scales)
+    values = _rounded(x / scales, _FP8_MAX, mantissa_bits=3, smallest_normal=2.0**-6)
+    return Quantized(values.astype(jnp.float8_e4m3fn), scales)
+
+
+@partial(jax.jit, inline=True)
+def _encode_fp4(x: jax.Array) -> Quantized:
+    return Quantized(*_fp4.encode(x.astype(jnp.float32)))
+
+
+@partial(jax.jit, static_argnames="dtype", inline=True)
+def _decode(x: Quantized, dtype: DTypeLike) -> jax.Array:
+    if is_fp4(x):
+        return _fp4.decode(x.values, x.scales).astype(dtype)
+    return (x.values.astype(jnp.float32) * x.scales).astype(dtype)
 
 
 def _largest_magnitude(x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_dsa._candidates import kept
+from jax_dsa._candidates import block_at_first_place, kept, place_of, reach
 from jax_dsa._chunks import Span, map_chunks
 from jax_dsa._dims import ceil_div
 from jax_dsa._pages import PagedKeys
@@ -93,45 +93,74 @@ def best_blocks(
     wanted: frozenset[str],
     **rows: Any,
 ) -> Results:
-    del wanted  # There is one result.
     scorer, positions = stages.scorer(keys, rows, memory_budget), keys.shape[1]
-    blocks = ceil_div(positions, block_size)
 
     def select_chunk(chunk: dict[str, Any], entries: Span) -> Results:
+        origins = chunk.pop("origins")
         scores = scorer.score(entries, **chunk)
         end = jnp.full(scores.shape[:2], positions, jnp.int32)
         end = end if chunk["ends"] is None else jnp.clip(chunk["ends"], 0, end)
         start = (
             jnp.zeros_like(end) if chunk["starts"] is None else jnp.clip(chunk["starts"], 0, end)
         )
-        newest = jnp.where(start < end, (end - 1) // block_size, -1)
-        best = _block_maxima(scores, start, end, block_size)
-        best = jnp.where(jnp.arange(blocks, dtype=jnp.int32) == newest[..., None], jnp.inf, best)
-        results = stages.select(
-            scores=best,
-            starts=start // block_size,
+        if origins is None:
+            oldest, newest, offsets = start // block_size, (end - 1) // block_size, None
+        else:
+            first_in_reach, end_of_reach = reach(origins)
+            end = jnp.minimum(end, end_of_reach)
+            start = jnp.minimum(jnp.maximum(start, first_in_reach), end)
+            oldest, newest = (place_of(x, origins, block_size) for x in (start, end - 1))
+            offsets = block_at_first_place(origins, block_size)
+        newest = jnp.where(start < end, newest, -1)
+        best = _block_maxima(scores, start, end, origins, block_size)
+        places = jnp.arange(best.shape[-1], dtype=jnp.int32)
+        chosen = stages.select(
+            scores=jnp.where(places == newest[..., None], jnp.inf, best),
+            starts=oldest,
             ends=newest + 1,
-            offsets=None,
+            offsets=offsets,
             k=k,
             order="index",
             wanted=frozenset({"scores", "indices"}),
         )
-        return {"blocks": kept(results["indices"], results["scores"] != -jnp.inf)}
+        blocks = kept(chosen["indices"], chosen["scores"] != -jnp.inf)
+        return {name: x for name, x in [("blocks", blocks), ("origins", origins)] if name in wanted}
 
-    row_bytes = scorer.row_bytes + 4 * blocks + _slot_bytes(k)
+    maxima_bytes = (4 if rows["origins"] is None else 12) * ceil_div(positions, block_size)
+    row_bytes = scorer.row_bytes + maxima_bytes + _slot_bytes(k)
     return map_chunks(select_chunk, rows, row_bytes, scorer.budget)
 
 
-def _block_maxima(scores: jax.Array, start: jax.Array, end: jax.Array, size: int) -> jax.Array:
-    """The best score that each block has in the window. Ranks keep NaNs and denormals intact."""
+def _block_maxima(
+    scores: jax.Array, start: jax.Array, end: jax.Array, origins: jax.Array | None, size: int
+) -> jax.Array:
+    """The best score that each block has in the window. Ranks keep NaNs and denormals intact.
+
+    With origins, the blocks lie at the places of `place_of`.
+    """
     *rows, positions = scores.shape
     blocks = ceil_div(positions, size)
     scores = jnp.pad(scores, [(0, 0), (0, 0), (0, blocks * size - positions)])
     scores = jnp.where(
         inside(jnp.arange(blocks * size, dtype=jnp.int32), start, end), scores, -np.inf
     )
-    rank = top_k.ranks(scores).reshape(*rows, blocks, size).max(-1)
+    rank = top_k.ranks(scores).reshape(*rows, blocks, size)
+    rank = rank.max(-1) if origins is None else _straddling_maxima(rank, origins % size)
     return jnp.where(rank < 0, -rank | np.iinfo(np.int32).min, rank).view(jnp.float32)
+
+
+def _straddling_maxima(rank: jax.Array, cuts: jax.Array) -> jax.Array:
+    """Cuts each run of `rank[b, t, runs, size]` in two, and joins its tail to the next one's head.
+
+    That spares a gather of all the scores.
+    """
+    lowest = top_k.ranks(jnp.float32(-np.inf))
+    in_head = jnp.arange(rank.shape[-1], dtype=jnp.int32) < cuts[..., None, None]
+    heads, tails = (jnp.where(part, rank, lowest).max(-1) for part in (in_head, ~in_head))
+    return jnp.maximum(
+        jnp.pad(heads, [(0, 0), (0, 0), (0, 1)], constant_values=lowest),
+        jnp.pad(tails, [(0, 0), (0, 0), (1, 0)], constant_values=lowest),
+    )
 
 
 def _slot_bytes(k: int) -> int:

@@ -52,15 +52,16 @@ def top_k(
     with `+0.0`. The result is the same on every implementation, bit for bit.
 
     Args:
-        scores: float32, bfloat16 or float16. All axes but `axis` are row axes.
-        k: The number of slots. It may exceed the length of the window.
+        scores: `[..., N]`: float32, bfloat16 or float16. All axes but `axis` are row axes.
+        k: The static number of slots. It may exceed the length of the window.
         axis: The axis to select along.
         starts: The first column of each row's window, 0 by default. Like `ends` and `offsets`, it
             is a scalar or has one axis for each row axis, of any integer type.
         ends: One past the last column of each window, the length of `axis` by default. Windows are
             clipped to the row, and `end <= start` is an empty window.
         order: `"score"` lists the winners best first, `"index"` by ascending index.
-        offsets: A number to add to the real indices of each row.
+        offsets: A number to add to the real indices of each row. `offsets=-starts` makes them
+            relative, for unsigned types too.
         index_dtype: int32, or int64 when x64 is enabled.
         check: Whether a NaN in a window, or `0 <= end < start`, is an error. Jitted code must then
             be wrapped in `checkify.checkify`.
@@ -69,6 +70,12 @@ def top_k(
     Returns:
         `(scores, indices)`, with `k` in place of `axis`. Unused slots come last, and hold `-inf`
         and -1. The scores are the input's own values, and are differentiable.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or an option is not static.
+        ValueError: A shape or an option is wrong, or the named implementation refuses the call.
+        RuntimeError: The named implementation is not installed.
+        checkify.JaxRuntimeError: `check` found a fault in an eager call. It names the row.
     """
     scores = _checks.array("scores", scores, _checks.FLOATS, "N")
     axis = _checks.count("axis", axis, least=-scores.ndim)
@@ -77,8 +84,8 @@ def top_k(
     scores = jnp.moveaxis(scores, axis, -1)
     check_width("scores", scores.shape[-1])
     rows, index_dtype = scores.shape[:-1], _index_dtype(index_dtype)
+    offsets = _windows.checked_offsets(offsets, starts, rows, index_dtype)
     starts, ends = _windows.per_row("starts", starts, rows), _windows.per_row("ends", ends, rows)
-    offsets = _windows.per_row("offsets", offsets, rows, index_dtype)
     options = {
         "k": _checks.count("k", k),
         "order": _checks.one_of("order", order, ORDERS),
@@ -86,9 +93,7 @@ def top_k(
         "implementation": implementation,
     }
     if _checks.flag("check", check):
-        columns = jnp.arange(scores.shape[-1], dtype=jnp.int32)
-        is_nan = jnp.where(inside(columns, starts, ends), jnp.isnan(scores), False)
-        _windows.check_rows(is_nan.any(-1), starts, ends)
+        _windows.check_rows(_has_nan(scores, starts, ends), starts, ends)
 
     operands = (scores, starts, ends, offsets)
     if not rows:
@@ -102,6 +107,12 @@ def top_k(
 def check_width(name: str, columns: Any) -> None:
     if isinstance(columns, int) and columns >= 2**31:
         raise ValueError(f"{name} must have fewer than 2**31 entries to select from, got {columns}")
+
+
+@partial(jax.jit, inline=True)
+def _has_nan(scores: jax.Array, starts: jax.Array | None, ends: jax.Array | None) -> jax.Array:
+    columns = jnp.arange(scores.shape[-1], dtype=jnp.int32)
+    return jnp.where(inside(columns, starts, ends), jnp.isnan(scores), False).any(-1)
 
 
 def _index_dtype(index_dtype: DTypeLike) -> np.dtype:

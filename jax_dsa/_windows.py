@@ -1,6 +1,7 @@
 """The window `[start, end)` of keys that each row may select from."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,7 +26,11 @@ def causal_ends(
         implementation: `"xla"` or None.
 
     Returns:
-        int32 `(positions + 1) // compression`.
+        int32 `(positions + 1) // compression`, of the shape of `positions`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: `compression` is below 1, or `implementation` is another name.
     """
     compression = _checks.count("compression", compression, least=1)
     _checks.plain_jax(implementation)
@@ -34,7 +39,7 @@ def causal_ends(
 
 
 def per_row(name: str, x: Any, rows: Shape, dtype: DTypeLike = jnp.int32) -> jax.Array | None:
-    """Checks `starts`, `ends` or `offsets`, and gives it one axis for each row axis."""
+    """Checks an argument such as `starts`, and gives it one axis for each row axis."""
     if x is None:
         return None
     x = _checks.integers(name, x, dtype=dtype)
@@ -46,6 +51,28 @@ def per_row(name: str, x: Any, rows: Shape, dtype: DTypeLike = jnp.int32) -> jax
             f"(size 1 broadcasts), got {x.shape}"
         )
     return x
+
+
+def checked_offsets(
+    offsets: Any, starts: Any, rows: Shape, dtype: DTypeLike = jnp.int32
+) -> jax.Array | None:
+    """`per_row` for offsets. It undoes the wrapping of `-starts` in an unsigned type."""
+    if offsets is None:
+        return None
+    offsets = _checks.signed("offsets", offsets, dtype)
+    checked = per_row("offsets", offsets, rows, dtype)
+    if starts is None or not jnp.issubdtype(offsets.dtype, jnp.unsignedinteger):
+        return checked
+    # In a narrow type, only the starts can tell their own negation from a large offset.
+    starts = _checks.own_integers("starts", starts)
+    if (starts.dtype, starts.shape) != (offsets.dtype, offsets.shape):
+        return checked
+    return _unwrapped(checked, per_row("starts", starts, rows, dtype), jnp.iinfo(starts.dtype).bits)
+
+
+@partial(jax.jit, static_argnames="bits", inline=True)
+def _unwrapped(offsets: jax.Array, starts: jax.Array, bits: int) -> jax.Array:
+    return jnp.where(starts + offsets == 2**bits, -starts, offsets)
 
 
 def fits_rows(shape: Shape, rows: Shape) -> bool:
@@ -63,9 +90,16 @@ def check_rows(has_nan: jax.Array, starts: jax.Array | None, ends: jax.Array | N
 def _check_none(faulty: jax.Array, fault: str) -> None:
     if math.prod(faulty.shape) == 0:
         return
+    is_sound, row = _first_row(faulty)
+    checkify.check(is_sound, f"row [{', '.join(['{}'] * len(row))}] {fault}", *row)
+
+
+@partial(jax.jit, inline=True)
+def _first_row(faulty: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    """Whether no row is faulty, and else the index of the first that is."""
     row, remaining = [], faulty
     while remaining.ndim:
         row.append(jnp.argmax(remaining.any(range(1, remaining.ndim))))
         is_first = lax.broadcasted_iota(row[-1].dtype, remaining.shape, 0) == row[-1]
         remaining = (remaining & is_first).any(0)
-    checkify.check(~faulty.any(), f"row [{', '.join(['{}'] * len(row))}] {fault}", *row)
+    return ~faulty.any(), row

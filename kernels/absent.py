@@ -15,7 +15,7 @@ import triton.language as tl
 
 from jax_dsa._candidates import Candidates
 from jax_dsa._chunks import Span
-from jax_dsa.kernels.key_lookup import Lookup, column_window, locate, lookup_arguments
+from jax_dsa.kernels.key_lookup import Lookup, column_ends, column_window, locate, lookup_arguments
 from jax_dsa.kernels.launch import launch, read_size
 
 
@@ -36,7 +36,7 @@ def select_present(
     chosen = select(
         scores=scores,
         starts=None if candidates else starts,
-        ends=ends,
+        ends=column_ends(keys, candidates, ends),
         offsets=None,
         order=order,
         wanted=frozenset({"indices"}),
@@ -71,6 +71,7 @@ def drop_absent(
     ends: tl.tensor,
     page_table: tl.tensor,
     blocks: tl.tensor,
+    origins: tl.tensor,
     first_entry: tl.tensor,
     entries: tl.tensor,
     rows: tl.tensor,
@@ -87,7 +88,9 @@ def drop_absent(
 ) -> None:
     rows, k, columns = read_size(rows), read_size(k), read_size(columns)
     positions, pages = read_size(positions), read_size(pages)
-    lookup = Lookup(starts, ends, page_table, blocks, first_entry, positions, pages, columns)
+    lookup = Lookup(
+        starts, ends, page_table, blocks, origins, first_entry, positions, pages, columns
+    )
     slot = tl.arange(0, SLOTS)
 
     for task in range(tl.program_id(0), read_size(entries) * rows, tl.num_programs(0)):

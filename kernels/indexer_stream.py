@@ -128,6 +128,7 @@ def stream_keys(
     ends: tl.tensor,
     page_table: tl.tensor,
     blocks: tl.tensor,
+    origins: tl.tensor,
     first_entry: tl.tensor,
     entries: tl.tensor,
     rows: tl.tensor,
@@ -144,7 +145,9 @@ def stream_keys(
 ) -> None:
     rows, shares, columns = read_size(rows), read_size(shares), read_size(columns)
     positions, pages = read_size(positions), read_size(pages)
-    lookup = Lookup(starts, ends, page_table, blocks, first_entry, positions, pages, columns)
+    lookup = Lookup(
+        starts, ends, page_table, blocks, origins, first_entry, positions, pages, columns
+    )
     operands = _Operands(q, q_scales, keys, key_scales, weights, scores, rows)
     QUERIES: tl.constexpr = TILING.QUERIES
     KEYS: tl.constexpr = TILING.KEYS

@@ -6,6 +6,7 @@ A column is a position, unless there are candidates. Then the columns list their
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 
@@ -25,6 +26,7 @@ class Lookup(NamedTuple):
     ends: tl.tensor
     page_table: tl.tensor
     blocks: tl.tensor
+    origins: tl.tensor
     first_entry: tl.tensor
     positions: tl.tensor
     pages: tl.tensor
@@ -48,6 +50,7 @@ def lookup_arguments(
         "ends": ends,
         "page_table": keys.page_table if is_paged else None,
         "blocks": candidates and candidates.blocks,
+        "origins": candidates and candidates.origins,
         "first_entry": first_entry_of(keys, entries),
     }
     sizes = {"positions": keys.shape[1], "pages": pages, "columns": count_columns(keys, candidates)}
@@ -57,6 +60,18 @@ def lookup_arguments(
 
 def first_entry_of(keys: Any, entries: Span | None) -> jax.Array | None:
     return None if entries is None or entries.size == keys.shape[0] else entries.start
+
+
+def column_ends(
+    keys: Any, candidates: Candidates | None, ends: jax.Array | None
+) -> jax.Array | None:
+    """The ends of `column_window`, for a selector that reads the scores."""
+    if candidates is None or candidates.origins is None:
+        return ends
+    sizes = keys.shape[1], count_columns(keys, candidates)
+    positions, columns = (jnp.asarray(size).astype(jnp.int32) for size in sizes)
+    end = positions if ends is None else jnp.clip(ends, 0, positions)
+    return end - jnp.clip(candidates.origins, end - columns, end)
 
 
 def arrays_of(x: jax.Array | Quantized | PagedKeys) -> tuple[jax.Array, jax.Array | None]:
@@ -71,8 +86,12 @@ def arrays_of(x: jax.Array | Quantized | PagedKeys) -> tuple[jax.Array, jax.Arra
 def column_window(lookup: Lookup, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if lookup.blocks is None:
         return read_window(lookup.starts, lookup.ends, row, lookup.columns)
-    else:  # Candidates ascend, so no key's column lies beyond its position.
+    elif lookup.origins is None:  # Candidates ascend, so no key's column lies beyond its position.
         return read_window(None, lookup.ends, row, lookup.columns)
+    else:  # Nor beyond its distance from the origin.
+        zero, end = read_window(None, lookup.ends, row, lookup.positions)
+        origin = tl.load(lookup.origins + row)
+        return zero, end - tl.minimum(tl.maximum(origin, end - lookup.columns), end)
 
 
 @triton.jit
@@ -90,9 +109,17 @@ def locate(
     if lookup.blocks is not None:
         blocks = lookup.blocks + row * (lookup.columns // BLOCK_SIZE)
         block = tl.load(blocks + column // BLOCK_SIZE, mask, other=0)
-        position = block * BLOCK_SIZE + column % BLOCK_SIZE
-        start, end = read_window(lookup.starts, lookup.ends, row, lookup.positions)
-        mask &= (block >= 0) & (block <= end // BLOCK_SIZE) & (position >= start) & (position < end)
+        if lookup.origins is None:
+            position = block * BLOCK_SIZE + column % BLOCK_SIZE
+            start, end = read_window(lookup.starts, lookup.ends, row, lookup.positions)
+            in_reach = (block >= 0) & (block <= end // BLOCK_SIZE)
+        else:
+            distance = block.to(tl.int64) * BLOCK_SIZE + column % BLOCK_SIZE
+            wide_position = distance + tl.load(lookup.origins + row)
+            position = wide_position.to(tl.int32)
+            start, end = read_window(lookup.starts, lookup.ends, row, lookup.positions)
+            in_reach = (distance >> 31 == 0) & (wide_position < end)
+        mask &= in_reach & (position >= start) & (position < end)
     if lookup.first_entry is not None:
         entry += tl.load(lookup.first_entry)
     if lookup.page_table is None:

@@ -124,7 +124,7 @@ def unpack_vectors(
 ) -> None:
     """`misfits` gets a mark for each vector of queries, and for each task's share of keys."""
     shares, count = read_size(shares), read_size(count)
-    lookup = Lookup(starts, ends, page_table, None, None, count, read_size(pages), count)
+    lookup = Lookup(starts, ends, page_table, None, None, None, count, read_size(pages), count)
     channel = tl.arange(0, 128)[None, :]
     for task in range(tl.program_id(0), read_size(entries) * shares, tl.num_programs(0)):
         entry = tl.cast(task // shares, tl.int64)

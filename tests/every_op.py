@@ -33,6 +33,9 @@ DIFFERENTIABLE = {
     "paged_scores": lambda iq, pool, table, w, ends: dsa.indexer_scores(
         iq, PagedKeys(quantize_fp4(pool), table), w, ends=ends
     ),
+    "pool_scores": lambda iq, pool, table, w, ends: dsa.indexer_scores(
+        iq, PagedKeys(pool, table), w, ends=ends
+    ),
     "write": lambda pool, new, slots: dsa.write_keys(pool, new, slots),
     "mla": lambda q, kv, chosen, sinks: dsa.sparse_mla(q, kv, chosen, value_dim=8, sinks=sinks),
     "attention": lambda q, k, chosen: dsa.sparse_attention(q, k, k, chosen, deterministic=True),
@@ -49,6 +52,11 @@ FORWARD_ONLY = {
     ),
     "two_levels": lambda iq, keys, w, ends: dsa.indexer_top_k(
         iq, keys, w, 3, candidates=dsa.indexer_candidates(iq, keys, w, 2, block_size=4, ends=ends)
+    ),
+    "origins": lambda iq, keys, w, ends, slots: (
+        candidates := dsa.indexer_candidates(iq, keys, w, 2, block_size=4, origins=ends),
+        dsa.indexer_top_k(iq, keys, w, 3, ends=slots, candidates=candidates),
+        dsa.indexer_scores(iq, keys, w, candidates=candidates),
     ),
     "slots": lambda chosen, table: dsa.physical_slots(chosen, table, 4),
     "bytes": lambda pool: [
@@ -80,8 +88,8 @@ def shape(axes, sizes=SIZES):
     return tuple(sizes[axis] if axis in sizes else int(axis) for axis in axes)
 
 
-def operands(axes, dtype=np.float32):
-    random = np.random.default_rng(0)
+def operands(axes, dtype=np.float32, seed=0):
+    random = np.random.default_rng(seed)
 
     def make(name, shape):
         if name in FLOATS:

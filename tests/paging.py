@@ -27,6 +27,12 @@ def paged(keys, page_size, absent=0.0, seed=0):
     return PagedKeys(pool, table.astype(np.int32))
 
 
+def block_of(positions, origins, size):
+    """The block of each position for each row, or -1."""
+    distance = positions - np.asarray(0 if origins is None else origins, np.int64)[..., None]
+    return np.where((distance >= 0) & (distance < 2**31), distance // size, -1)
+
+
 def expected_scores(q, keys, weights, *, starts=0, ends=2**31, candidates=None):
     """float32 scores, and which of them belong to a key that may be chosen."""
     positions = np.arange(keys.shape[-2])
@@ -40,7 +46,8 @@ def expected_scores(q, keys, weights, *, starts=0, ends=2**31, candidates=None):
         keys = oracle.as_float64(keys.pool)[page.clip(0, pages - 1), positions % page_size]
     if candidates is not None:
         blocks = np.asarray(candidates.blocks)[..., None]
-        allowed = allowed & (blocks == positions // candidates.block_size).any(-2)
+        block = block_of(positions, candidates.origins, candidates.block_size)[..., None, :]
+        allowed = allowed & ((blocks == block) & (block >= 0)).any(-2)
     scores = np.where(allowed, oracle.indexer_scores(q, keys, weights), -np.inf)
     return scores.astype(np.float32), np.broadcast_to(allowed, scores.shape)
 

@@ -1,11 +1,15 @@
-"""What holds for every op and gradient alike: JAX's strict modes, explicit axes and exports."""
+"""What holds for every op and gradient alike: strict modes, explicit axes, exports, eager calls."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_dsa
+from jax_dsa import Candidates, PagedKeys
 from tests import every_op
 from tests.meshes import make_mesh
 
@@ -67,3 +71,83 @@ def test_a_symbolic_export_runs(name):
     }
     exported = jax.export.export(jax.jit(run))(shapes)
     every_op.assert_same(exported.call(operands), jax.jit(run)(operands))
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that XLA compiles during a test."""
+    names = []
+
+    def record(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+def assert_compiles_once(compilations, run, axes):
+    run(every_op.operands(axes))
+    compilations.clear()
+    run(every_op.operands(axes, seed=1))
+    assert compilations == []
+
+
+def test_compilations_are_seen(compilations):
+    jax.jit(lambda x: x + 1)(np.float32(0))
+    assert len(compilations) == 1
+
+
+@calls
+def test_a_second_eager_call_compiles_nothing(compilations, name):
+    assert_compiles_once(compilations, *every_op.call(name))
+
+
+@pytest.mark.implementations("xla", "triton", "native", native_on_cpu=True)
+@pytest.mark.parametrize("format", ["plain", "fp8", "fp4"])
+def test_a_second_eager_step_compiles_nothing(compilations, implementation, format):
+    encode = {"plain": jnp.asarray, "fp8": jax_dsa.quantize_fp8, "fp4": jax_dsa.quantize_fp4}[
+        format
+    ]
+
+    def step(iq, keys, w, pool, new, slots, table, chosen, ends):
+        pool = jax_dsa.write_keys(encode(pool), encode(new), slots.astype(np.int64))
+        starts = (slots % 3).astype(np.uint8)
+        options = {"starts": starts, "ends": ends + 3, "implementation": implementation}
+        for each in (encode(keys), PagedKeys(pool, table)):
+            operands = encode(iq), each, w
+            select = partial(jax_dsa.indexer_top_k, *operands, 3, offsets=-starts, **options)
+            candidates = jax_dsa.indexer_candidates(*operands, 2, origins=starts, **options)
+            select(candidates=candidates)
+            select(candidates=Candidates(chosen, 2))
+            best, _ = select(check=True)
+        jax_dsa.top_k(best, 2, check=True, **options)
+        if format != "plain":
+            pool.dequantize(jnp.bfloat16)
+
+    names = ["iq", "keys", "w", "pool", "new", "slots", "table", "chosen", "ends"]
+    axes = {name: (every_op.FLOATS | every_op.INTEGERS)[name].split() for name in names}
+    assert_compiles_once(compilations, lambda operands: step(**operands), axes)
+
+
+def test_a_second_eager_vmap_compiles_nothing(compilations):
+    def merged(q, kv, chosen, pool):
+        jax_dsa.indexer_scores(q, PagedKeys(pool, chosen[0]), q[..., 0], ends=5)
+        out, lse = jax_dsa.sparse_mla(q, kv, chosen, value_dim=8, return_lse=True)
+        jax_dsa.merge_attention(out, lse, axis_name="parts")
+        jax_dsa.merge_top_k(*jax_dsa.top_k(kv, 2), axis_name="parts")
+
+    def run(operands):
+        jax.vmap(merged, axis_name="parts")(**operands)
+
+    _, axes = every_op.call("mla")
+    del axes["sinks"]
+    assert_compiles_once(compilations, run, axes | {"pool": ["b", "p", "4", "16"]})
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
+def test_unsigned_padding_stays_padding_in_a_merge(dtype):
+    scores, indices = np.float32([[1, -np.inf], [-np.inf] * 2]), np.array([[5, -1], [-1, -1]])
+    merge = jax.vmap(partial(jax_dsa.merge_top_k, axis_name="parts"), axis_name="parts")
+    assert merge(scores, indices.astype(dtype))[1].tolist() == [[5, -1]] * 2

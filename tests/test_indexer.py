@@ -271,3 +271,17 @@ def test_a_nan_key_outside_the_windows_leaves_gradients_finite(scores_of):
 def test_selected_scores_carry_no_gradient(select):
     q, keys, weights = inputs.exact_indexer((3,), (20,), formats=(F32, F32))
     assert not jax.grad(lambda q: select(q, keys, weights, 4)[0].sum())(q).any()
+
+
+@selectors
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.uint64])
+def test_negated_unsigned_starts_give_relative_indices(select, dtype):
+    operands, starts = inputs.exact_indexer((3,), (204,)), np.array([0, 3, 200])
+    scores = oracle.indexer_scores(*operands)
+    _, expected = oracle.top_k(scores, 5, starts=starts, offsets=-starts, order="index")
+
+    def relative(starts):
+        return select(*operands, 5, starts=starts, offsets=-starts)[1]
+
+    assert_array_equal(relative(starts.astype(dtype)), expected)
+    assert_array_equal(jax.jit(relative)(starts.astype(dtype)), expected)

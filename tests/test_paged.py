@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_dsa
 from jax_dsa import PagedKeys, Quantized
-from tests import inputs, oracle
+from tests import inputs, meshes, oracle, programs
 from tests.paging import assert_selects, expected_scores, paged
 
 pytestmark = pytest.mark.implementations("xla", "triton")
@@ -147,6 +148,115 @@ def test_queries_and_weights_take_gradients_through_pages(scores_of):
         return jax.grad(total, (0, 1))(q, weights)
 
     jax.tree.map(assert_allclose, gradients(pages), gradients(keys.dequantize()))
+
+
+def shared_pool(dtype=jnp.float32):
+    """Operands and a cotangent. Pages 0 and 5 are NaN, as is all that belongs to no key."""
+    q, pool, weights = inputs.exact_indexer((4, 4), (6, 4), 2, 16, (dtype, dtype))
+    table = np.array([[1, 2, 3], [1, -1, 4], [6, 1, 1], [2**31 - 1, -(2**31), 2]], np.int32)
+    ends = np.random.default_rng(0).integers(9, 14, (4, 4), np.int32)
+    pool[[0, 5]] = np.nan
+    _, present = expected_scores(q, PagedKeys(pool, table), weights, ends=ends)
+    cotangent = np.where(present, inputs.scores("ties", present.shape), np.nan).astype(np.float32)
+    return pool, table, q, weights, ends, cotangent
+
+
+def pool_gradient(scores_of, pool, table, q, weights, ends, cotangent):
+    def scores(pool):
+        return scores_of(q, PagedKeys(pool, table), weights, ends=ends)
+
+    return jax.vjp(scores, pool)[1](cotangent)[0]
+
+
+def expected_pool_gradients(pool, table, q, weights, ends, cotangent):
+    """The gradient that each sequence gives the pool."""
+    gradients = np.zeros((len(table), *pool.shape))
+    for b, t, n in np.argwhere(~np.isnan(cotangent)):
+        slot, heads = (table[b, n // 4], n % 4), q[b, t].astype(np.float64)
+        is_active = heads @ pool[slot].astype(np.float64) > 0
+        gradients[b][slot] += cotangent[b, t, n] * (weights[b, t] * is_active) @ heads
+    return gradients
+
+
+@pytest.mark.parametrize(("dtype", "memory_budget"), [(jnp.float32, None), (jnp.bfloat16, 30_000)])
+def test_a_plain_pool_takes_the_gradient_of_its_keys(scores_of, dtype, memory_budget):
+    operands = shared_pool(dtype)
+    gradient = pool_gradient(partial(scores_of, memory_budget=memory_budget), *operands)
+    expected = expected_pool_gradients(*operands).sum(0).astype(dtype)
+    assert expected[1:5].any((1, 2)).all()
+    assert_array_equal(gradient, expected, strict=True)
+
+
+def test_a_plain_pool_has_the_tangent_of_its_keys(scores_of):
+    pool, table, q, weights, ends, cotangent = shared_pool()
+    d_pool = np.flip(pool, (1, 2)).copy()
+
+    def tangent(as_keys):
+        def scores(pool):
+            return scores_of(q, as_keys(pool), weights, ends=ends)
+
+        return jax.jvp(scores, (pool,), (d_pool,))[1]
+
+    dense = tangent(lambda pool: pool[table.clip(0, 5)].reshape(4, 12, 16))
+    expected = np.where(np.isnan(cotangent), 0, dense)
+    assert expected.any() and np.isfinite(expected).all()
+    assert_array_equal(tangent(lambda pool: PagedKeys(pool, table)), expected)
+
+
+def test_the_gradient_of_a_pool_under_vmap(scores_of):
+    pool, *sequences = shared_pool()
+    each = expected_pool_gradients(pool, *sequences)
+    gradient = partial(pool_gradient, scores_of)
+    assert_array_equal(jax.vmap(partial(gradient, pool))(*sequences), each)
+
+    def mapped(pool_axis):
+        in_axes = 0, PagedKeys(pool_axis, 0), 0
+        return jax.vmap(scores_of, in_axes)
+
+    assert_array_equal(pool_gradient(mapped(None), pool, *sequences), each.sum(0))
+    assert_array_equal(pool_gradient(mapped(0), np.stack([pool] * 4), *sequences), each)
+
+
+@pytest.mark.large
+@meshes.modes
+def test_the_gradient_of_a_pool_is_summed_over_devices(scores_of, mode):
+    operands, rows = shared_pool(), P("batch", "rows")
+    specs = P(), P("batch"), rows, rows, rows, rows
+    gradient, placed = meshes.sharded(mode, partial(pool_gradient, scores_of), operands, specs, P())
+    assert_array_equal(jax.jit(gradient)(*placed), expected_pool_gradients(*operands).sum(0))
+    assert programs.collectives(gradient, *placed) <= {"all-reduce"}
+
+
+@pytest.mark.large
+@meshes.modes
+def test_sharded_sequences_get_their_own_gradients_under_vmap(scores_of, mode):
+    operands, specs = shared_pool(), (P(), *[P("batch")] * 5)
+
+    def gradients(pool, *sequences):
+        if mode == "shard_map":
+            pool = jax.lax.pcast(pool, "batch", to="varying")
+        return jax.vmap(partial(pool_gradient, scores_of, pool))(*sequences)
+
+    gradients, placed = meshes.sharded(mode, gradients, operands, specs, P("batch"))
+    assert_array_equal(jax.jit(gradients)(*placed), expected_pool_gradients(*operands))
+
+
+@pytest.mark.implementations("xla")
+def test_the_gradient_of_a_pool_copies_no_sequence(scores_of):
+    batch, pages, floats = 64, 1024, partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    table = jax.ShapeDtypeStruct((batch, pages), jnp.int32)  # Dense keys would take 2 GiB.
+    rows = floats((batch, 1, 4, 128)), floats((batch, 1, 4)), 60_000, floats((batch, 1, pages * 64))
+    gradient = jax.jit(partial(pool_gradient, partial(scores_of, memory_budget=32 << 20)))
+    compiled = gradient.lower(floats((pages, 64, 128)), table, *rows).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 96 << 20
+
+
+@pytest.mark.implementations("xla")
+def test_quantized_and_empty_pools_get_no_gradient(scores_of):
+    pool, *sequences = shared_pool()
+    quantized = pool_gradient(scores_of, jax_dsa.quantize_fp8(pool), *sequences)
+    assert not any(np.asarray(x, np.float32).any() for x in jax.tree.leaves(quantized))
+    assert pool_gradient(scores_of, pool[:0], *sequences).shape == (0, 4, 16)
 
 
 @pytest.mark.implementations("xla")

@@ -145,6 +145,58 @@ def test_windows_of_any_integer_type_clip_and_never_wrap(top_k, starts, ends, ex
     assert top_k(floats(range(4)), 2, starts=starts, ends=ends)[1].tolist() == expected
 
 
+unsigned_types = pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.uint64])
+
+
+def assert_negated_starts_give_relative_indices(top_k, dtype):
+    def select(starts, offsets):
+        return top_k(np.tile(floats(range(256)), (4, 1)), 2, starts=starts, offsets=offsets)[1]
+
+    on_host = np.array([0, 3, 200, 255], dtype)
+    for starts in (on_host, jnp.asarray(on_host)):
+        for indices in (
+            select(starts, -starts),
+            jax.jit(select)(starts, -starts),
+            jax.jit(lambda starts: select(starts, -starts))(starts),
+        ):
+            assert indices.tolist() == [[255, 254], [252, 251], [55, 54], [0, -1]]
+
+
+@unsigned_types
+def test_negated_unsigned_starts_give_relative_indices(top_k, dtype):
+    assert_negated_starts_give_relative_indices(top_k, dtype)
+
+
+@pytest.mark.large
+@unsigned_types
+@pytest.mark.parametrize("index_dtype", [jnp.int32, jnp.int64])
+def test_negated_unsigned_starts_with_x64(top_k, x64, dtype, index_dtype):
+    assert_negated_starts_give_relative_indices(partial(top_k, index_dtype=index_dtype), dtype)
+
+
+@pytest.mark.parametrize(
+    ("starts", "offsets", "expected"),
+    [
+        (None, np.uint8([250, 255]), [253, 258]),
+        (np.uint8([1, 2]), np.uint8([250, 255]), [253, 258]),
+        (np.uint16([0, 2]), np.uint16([40_000, 65_535]), [40_003, 65_538]),
+        (np.int32([1, 2]), np.uint8([255, 254]), [258, 257]),
+        (np.uint8([1, 2]), np.uint8(255), [258, 258]),
+        (np.uint8([1, 2]), np.uint8([255, 255]), [2, 258]),
+        (None, np.uint32([10, 1]) - np.uint32(3), [10, 1]),
+    ],
+)
+def test_other_unsigned_offsets(top_k, starts, offsets, expected):
+    _, indices = top_k(floats([range(4)] * 2), 1, starts=starts, offsets=offsets)
+    assert indices[:, 0].tolist() == expected
+
+
+@pytest.mark.large
+def test_large_uint32_offsets_stay_positive_in_int64_indices(top_k, x64):
+    window = {"starts": np.uint32(1), "offsets": np.uint32(2**32 - 2)}
+    assert top_k(floats(range(4)), 1, index_dtype=jnp.int64, **window)[1].tolist() == [2**32 + 1]
+
+
 @pytest.mark.large  # The interpreter's callback does not see a scoped x64.
 def test_int64_indices_and_traced_int64_windows(top_k, x64):
     select = jax.jit(partial(top_k, k=3, index_dtype=jnp.int64))

@@ -39,7 +39,8 @@ def define_derivatives(
             The op's `implementation` picks among them if it names one.
         saved: The results that the backward implementations read.
     """
-    forward = op.signature
+    unbatched = op.signature.unbatched
+    forward = replace(op.signature, unbatched=(*unbatched, *(f"d_{name}" for name in unbatched)))
     known = {**forward.operands, **{name: forward.results[name] for name in saved}}
     d_operands = {f"d_{name}": forward.operands[name] for name in operands}
     d_results = {f"d_{name}": forward.results[name] for name in results}

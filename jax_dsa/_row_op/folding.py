@@ -35,6 +35,8 @@ def call_folded(run: Callable[[Arrays], Arrays], signature: Signature, operands:
         return jnp.moveaxis(x, order, range(len(order))).reshape(entries, rows, *core)
 
     def unfold(name: str, x: jax.Array) -> jax.Array:
+        if name in signature.unbatched:
+            return x
         if signature.is_shared(name, result=True):
             return x.reshape(*shared_batch, *x.shape[1:])
         x = x.reshape(*(row_shape[axis] for axis in order), *x.shape[2:])

@@ -16,7 +16,13 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_dsa._row_op.folding import call_folded
 from jax_dsa._row_op.implementations import Implementation, run_first_fit
-from jax_dsa._row_op.sharding import Placement, over_auto_axes, over_explicit_axes, vary_alike
+from jax_dsa._row_op.sharding import (
+    Placement,
+    map_in_turn,
+    over_auto_axes,
+    over_explicit_axes,
+    vary_alike,
+)
 from jax_dsa._row_op.signature import Arrays, Labels, Signature, leaves, map_leaves
 
 
@@ -129,16 +135,15 @@ class RowOp:
         # A sum over rows must not run across the mapped axis, so then nothing is shared along it.
         has_sums = any(signature.is_shared(name, result=True) for name in call.wanted)
 
-        def bind(changed: Mapping[int, jax.Array]) -> Sequence[jax.Array]:
-            return self.primitive.bind(*(changed.get(i, x) for i, x in enumerate(xs)), call=call)
-
-        if any(names[i] in signature.unbatched for i in mapped):
-            return jax.lax.map(bind, mapped), [0] * len(call.wanted)
+        if not {*call.wanted, *(names[i] for i in mapped)}.isdisjoint(signature.unbatched):
+            fixed = {i: x for i, x in enumerate(xs) if i not in mapped}
+            return _bind_in_turn(self.primitive, call, mapped, fixed), [0] * len(call.wanted)
         for i, (name, x) in enumerate(zip(names, xs, strict=True)):
             if i not in mapped and name not in signature.unbatched:
                 copies = size if has_sums and signature.is_shared(name) else 1
                 mapped[i] = jax.lax.broadcast(x, (copies,))
-        return bind(mapped), [0] * len(call.wanted)
+        results = self.primitive.bind(*(mapped.get(i, x) for i, x in enumerate(xs)), call=call)
+        return results, [0] * len(call.wanted)
 
     def _lower(self, platform: str, ctx: Any, *xs: Any, call: Call) -> Any:
         # With no rows, keys or slots there is nothing for a kernel to do.
@@ -173,6 +178,18 @@ class RowOp:
         # Implementations see plain local arrays, also inside shard_map.
         plain = [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in]
         return mlir.lower_fun(lowered)(ctx.replace(avals_in=plain), *xs)
+
+
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _bind_in_turn(
+    primitive: Primitive, call: Call, mapped: Mapping[int, Any], fixed: Mapping[int, Any]
+) -> Sequence[jax.Array]:
+    """Loops over the mapped axis, for arrays that can have no batch axis. Keys number operands."""
+
+    def bind(xs: Mapping[int, jax.Array]) -> Sequence[jax.Array]:
+        return primitive.bind(*(xs[i] for i in sorted(xs)), call=call)
+
+    return map_in_turn(lambda each, fixed: bind(each | fixed), mapped, fixed)
 
 
 def _mesh_of(xs: Sequence[Any]) -> AbstractMesh:

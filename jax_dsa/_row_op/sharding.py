@@ -94,6 +94,30 @@ def over_auto_axes(local: Flat, operands: Sequence[Labels], results: Sequence[La
     return partitioned
 
 
+def map_in_turn(f: Callable[[Any, Any], Any], mapped: Any, fixed: Any) -> Any:
+    """`lax.map` of `f(each, fixed)`. If explicit axes split the loop, each device runs its part."""
+
+    def loop(mapped: Any, fixed: Any) -> Any:
+        return jax.lax.map(lambda each: f(each, fixed), mapped)
+
+    types = [jax.typeof(x) for x in jax.tree.leaves(mapped)]
+    split = next((x.sharding for x in types if x.sharding.spec[0] is not None), None)
+    if split is None:
+        return loop(mapped, fixed)
+    axes = split.spec[0] if isinstance(split.spec[0], tuple) else (split.spec[0],)
+
+    def placed(x: jax.Array) -> jax.Array:
+        return jax.reshard(x, split.update(spec=P(axes, *jax.typeof(x).sharding.spec[1:])))
+
+    return jax.shard_map(
+        lambda *operands: loop(*vary_alike(operands)),
+        mesh=split.mesh,
+        in_specs=(P(axes), P()),
+        out_specs=P(axes),
+        axis_names=set(axes),
+    )(jax.tree.map(placed, mapped), fixed)
+
+
 def with_rows_of(like: jax.Array, x: jax.Array) -> jax.Array:
     """Under explicit axes, moves `x[..., n]` to where the rows of `like[..., k]` are."""
     sharding = jax.typeof(like).sharding

@@ -31,7 +31,8 @@ class Signature:
         results: Axes by result name. Each takes its size from an option or an operand's axis.
         dtypes: Given the operands and options as keywords, the dtype of each result.
         split: The axes, beside the batch axes, along which devices can work on their own.
-        unbatched: Operands that have no batch axes, such as a pool of pages.
+        unbatched: Operands that have no batch axes, such as a pool of pages, and results that are
+            sums over the whole batch, such as its gradient.
     """
 
     operands: Mapping[str, str]
@@ -67,8 +68,11 @@ class Signature:
 
     def result_shape(self, name: str, operands: Arrays, options: Mapping[str, Any]) -> Shape:
         sizes = {**self.sizes(operands), **options}
+        core = tuple(sizes[axis] for axis in self.axes(name, result=True))
+        if name in self.unbatched:
+            return core
         batch = self.shared_batch_shape if self.is_shared(name, result=True) else self.batch_shape
-        return (*batch(operands), *(sizes[axis] for axis in self.axes(name, result=True)))
+        return (*batch(operands), *core)
 
     def labels(self, name: str, shape: Shape, *, result: bool = False) -> Labels:
         named = [axis if axis in self.split else None for axis in self.axes(name, result=result)]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_dsa._candidates import Candidates, kept
+from jax_dsa._candidates import Candidates, block_at_first_place, kept, place_of, reach
 from jax_dsa._chunks import Span, take
 from jax_dsa._dims import Dim, ceil_div
 from jax_dsa._pages import PagedKeys, pages_of
@@ -31,10 +31,21 @@ def is_present(
 def is_candidate(candidates: Candidates, positions: jax.Array, count: Dim) -> jax.Array:
     """Whether each of `positions[n]`, out of `count`, is a candidate of each query `[b, t]`."""
     blocks, size = candidates.blocks, candidates.block_size
-    marks = jnp.zeros((*blocks.shape[:2], ceil_div(count, size)), bool)
-    entry, row = (jax.lax.broadcasted_iota(jnp.int32, blocks.shape, axis) for axis in (0, 1))
-    marks = marks.at[entry, row, blocks].set(True, mode="drop", wrap_negative_indices=False)
-    return marks[..., positions // size]
+    if candidates.origins is None:
+        return _marked(blocks, ceil_div(count, size))[..., positions // size]
+    origins = candidates.origins[..., None]
+    # A difference that overflows is negative, and so marks nothing.
+    places = jnp.where(blocks < 0, -1, blocks - block_at_first_place(origins, size))
+    marks = _marked(places, ceil_div(count, size) + 1)
+    is_marked = take_chosen(marks, place_of(positions, origins, size), False)
+    return is_marked & inside(positions, *reach(candidates.origins))
+
+
+def _marked(places: jax.Array, count: Dim) -> jax.Array:
+    """`[b, t, count]`: true at each of `places[b, t, C]` that is in bounds."""
+    marks = jnp.zeros((*places.shape[:2], count), bool)
+    entry, row = (jax.lax.broadcasted_iota(jnp.int32, places.shape, axis) for axis in (0, 1))
+    return marks.at[entry, row, places].set(True, mode="drop", wrap_negative_indices=False)
 
 
 def select_present(

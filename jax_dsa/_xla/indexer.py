@@ -12,7 +12,7 @@ from jax import lax
 from jax_dsa._candidates import Candidates
 from jax_dsa._chunks import Span, add, chunk_sizes, even_size, for_each_span, map_chunks, take
 from jax_dsa._dims import Dim
-from jax_dsa._pages import PagedKeys, pages_of
+from jax_dsa._pages import PagedKeys, pages_of, stored
 from jax_dsa._quantize import Quantized, factors, product_dtype
 from jax_dsa._xla.absent import is_present
 from jax_dsa._xla.windows import inside
@@ -114,12 +114,15 @@ def indexer_scores_backward(
             take(d_scores, *spans),
             is_new & present & inside(columns.positions, *window),
         )
-        return {
-            name: add(total, parts[name], entries, columns if name == "d_keys" else rows)
-            for name, total in totals.items()
-        }
 
-    primals: dict[str, Any] = {"d_q": q, "d_keys": keys, "d_weights": weights}
+        def added(name: str, total: jax.Array) -> jax.Array:
+            if name == "d_pool":
+                return _add_to_pages(total, parts["d_keys"], keys, entries, columns)
+            return add(total, parts[name], entries, columns if name == "d_keys" else rows)
+
+        return {name: added(name, total) for name, total in totals.items()}
+
+    primals = {"d_q": q, "d_keys": keys, "d_pool": stored(keys), "d_weights": weights}
     entries, rows, count = d_scores.shape
     sizes = chunk_sizes(entries, rows, 2 * row_bytes(q, keys), memory_budget)
     totals = {name: jnp.zeros(primals[name].shape, jnp.float32) for name in wanted}
@@ -155,6 +158,18 @@ def _key_tile(keys: Keys, entries: Span, columns: Span) -> Vectors:
     page = pages_of(columns.positions[None], take(keys.page_table, entries), page_size)
     offset = columns.positions % page_size
     return jax.tree.map(lambda x: x.at[page, offset].get(mode="clip"), keys.pool)
+
+
+def _add_to_pages(
+    total: jax.Array, tile: jax.Array, keys: Any, entries: Span, columns: Span
+) -> jax.Array:
+    """The transpose of `_key_tile` for `PagedKeys`. What lies on no page is dropped."""
+    pages, page_size, _ = total.shape
+    if pages == 0:
+        return total
+    page = pages_of(columns.positions[None], take(keys.page_table, entries), page_size)
+    places = total.at[page, columns.positions % page_size]
+    return places.add(tile, mode="drop", wrap_negative_indices=False)
 
 
 def _dots(q: jax.Array, keys: jax.Array) -> jax.Array:
