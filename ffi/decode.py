@@ -48,6 +48,8 @@ def _check_call(q: Any, keys: Any, candidates: Candidates | None) -> None:
     vectors, (entries, rows, heads, channels) = stored(keys), q.shape
     if not candidates and (is_symbolic_dim(rows) or rows > _FEW_QUERIES):
         raise Unsupported(f"a decode step has at most {_FEW_QUERIES} queries, got {rows}")
+    if candidates and candidates.origins is not None:
+        raise Unsupported("it copies aligned runs of keys, so candidates must have no origins")
     if not all(isinstance(x, Quantized) for x in (q, vectors)) or is_fp4(q) > is_fp4(vectors):
         raise Unsupported("it takes quantized queries, and keys that are no wider")
     if heads not in (32, 64) or channels != 128:
@@ -94,18 +96,26 @@ def _call(
         jax.ShapeDtypeStruct((*rows, count_columns(keys, candidates)), jnp.float32),
         jax.ShapeDtypeStruct((128 * 8 * k,), jnp.uint8),
     )
-    optional = (
-        starts,
-        ends,
-        offsets,
-        keys.page_table if isinstance(keys, PagedKeys) else None,
-        candidates.blocks if candidates else None,
-        None if entries.size == keys.shape[0] else entries.start,
-    )
-    scores, indices, all_scores, _ = jax.ffi.ffi_call("jax_dsa_decode_v1", types)(
-        *jax.tree.leaves((q, vectors, weights)),
-        *(jnp.zeros((0, 0), jnp.int32) if x is None else x for x in optional),
+    page_table = keys.page_table if isinstance(keys, PagedKeys) else None
+    blocks = candidates.blocks if candidates else None
+    first_entry = None if entries.size == keys.shape[0] else entries.start
+    scores, indices, all_scores, _scratch = jax.ffi.ffi_call("jax_dsa_decode_v1", types)(
+        q.values,
+        q.scales,
+        vectors.values,
+        vectors.scales,
+        weights,
+        _or_empty(starts),
+        _or_empty(ends),
+        _or_empty(offsets),
+        _or_empty(page_table),
+        _or_empty(blocks),
+        _or_empty(first_entry),
         block_size=candidates.block_size if candidates else 1,
         by_score=order == "score",
     )
     return {"scores": scores, "indices": indices, "all": all_scores}
+
+
+def _or_empty(x: jax.Array | None) -> jax.Array:
+    return jnp.zeros((0, 0), jnp.int32) if x is None else x
