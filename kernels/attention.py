@@ -54,6 +54,8 @@ def attention(
     is_wide, has_room = value_tile + key_tile > 256, has_large_shared_memory()
     head_tile = tile_size(heads, (64 if has_room else 16) if is_wide else 64)
     slot_tile = (32 if has_room else 16) if is_wide else 64
+    if values is None and value_tile + key_tile == _WIDEST:  # Its queries alone take 128 KB.
+        slot_tile = 16
     tasks = entries * queries * groups * ceil_div(heads, head_tile)
     workers = multiprocessors() * (1 if is_wide else 4)
     split = split_rows(indices, keys.shape[1], 64, tasks, workers)

@@ -152,6 +152,11 @@ def test_other_latents(implementation, channels, value_dim):
     assert_mla(implementation, (5,), (90,), 4, 130, F16, channels, value_dim)
 
 
+@pytest.mark.large
+def test_the_largest_latent(implementation):
+    assert_mla(implementation, (3,), (90,), 64, 130, F16, 1024, 512)
+
+
 @pytest.mark.parametrize(
     ("heads", "groups", "channels", "value_dim", "dtype"),
     [(8, 2, 64, 64, F16), (3, 3, 128, 128, F16), (20, 1, 96, 32, F16)],

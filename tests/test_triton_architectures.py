@@ -89,7 +89,7 @@ def largest_calls(capability):
     if capability >= 89:
         yield from (paged_scores(format, "fp4") for format in ("fp4", BF16, F32))
         yield from (paged_scores("fp8", "fp8"), paged_scores("fp4", "fp4", queries=128))
-    yield from (attention(1024, 512, True), attention(256, 256, True))
+    yield from (attention(1024, 512, True), attention(768, 512, True), attention(256, 256, True))
     yield from (attention(512, 512, False), attention(128, 128, False))
     yield from (loss(heads, channels) for heads in (64, 128) for channels in (128, 256))
     yield loss(128, 256, deterministic=True)
