@@ -99,7 +99,7 @@ def index_scores(indexer, x, q_latent):
         keys = _rms_norm(keys - keys.mean(-1, keepdims=True), indexer.k_norm)
         keys += np.asarray(indexer.k_norm.bias[...])
     else:
-        keys = _compressed_keys(indexer.compressor, x, group, config.head_dim)
+        keys = compressed(indexer.compressor, x, group, config.head_dim)
     keys = rotated(keys, group * np.arange(len(keys)), config.rope)
     dots = np.einsum("thd,nd->thn", rotated(q, positions, config.rope), keys)
     weights = _times(x, indexer.weights_proj) / np.sqrt(config.heads * config.head_dim)
@@ -139,13 +139,16 @@ def attention(layer, x, dense=False):
     return out, indices, loss
 
 
-def _compressed_keys(compressor, x, group, width):
+def compressed(compressor, x, group, width, overlap=True):
     values = _times(x, compressor.wkv)
     gates = _times(x, compressor.wgate) + np.asarray(compressor.ape[...])[np.arange(len(x)) % group]
     keys = np.zeros((len(x) // group, width))
     for j, key in enumerate(keys):
         before, own = slice(max(j - 1, 0) * group, j * group), slice(j * group, (j + 1) * group)
-        a, z = (np.vstack([part[before, :width], part[own, width:]]) for part in (values, gates))
+        a, z = (
+            np.vstack([part[before, :width], part[own, width:]]) if overlap else part[own]
+            for part in (values, gates)
+        )
         key[:] = (_softmax(z.T) * a.T).sum(-1)
     return _rms_norm(keys, compressor.norm)
 

@@ -244,9 +244,7 @@ class _LatentAttention:
     def __call__(
         self, q: jax.Array, latents: jax.Array, columns: jax.Array, layout: Layout
     ) -> jax.Array:
-        out, lse = sparse_mla(
-            q, *layout.for_attention(latents, columns), return_lse=True, **vars(self)
-        )
+        out, lse = sparse_mla(q, *layout.by_slot(latents, columns), return_lse=True, **vars(self))
         if layout.context_axis is None:
             return out
         return merge_attention(out, lse, axis_name=layout.context_axis)

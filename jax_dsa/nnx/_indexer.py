@@ -10,13 +10,13 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa import _checks
-from jax_dsa._dims import Dim, ceil_div
+from jax_dsa._dims import Dim
 from jax_dsa._hadamard import hadamard
 from jax_dsa._indexer import indexer_top_k
 from jax_dsa._merge import merge_top_k
 from jax_dsa._quantize import Quantized, quantize_fp4, quantize_fp8
 from jax_dsa.nnx import _fields
-from jax_dsa.nnx._compressor import Compressor
+from jax_dsa.nnx._compressor import Compressor, CompressorSizes
 from jax_dsa.nnx._config import IndexerConfig
 from jax_dsa.nnx._layout import Layout, check_cache, checked_tokens, filled_cache, lay_out
 from jax_dsa.nnx._parameters import DEFAULT_KERNEL_INIT, Parameters, Sharding, project
@@ -83,7 +83,14 @@ class Indexer(nnx.Module):
         self.wq_b = make.linear(config.q_rank, heads * channels, (None, None))
         self.weights_proj = make.linear(hidden, heads, ("hidden", None), wide=True)
         if config.compression > 1:
-            self.compressor = Compressor(config, make)
+            sizes = CompressorSizes(
+                hidden_size=hidden,
+                width=channels,
+                group=config.compression,
+                overlap=True,
+                norm_epsilon=config.norm_epsilon,
+            )
+            self.compressor = Compressor(sizes, make)
         else:
             self.wk = make.linear(hidden, channels, ("hidden", None))
             self.k_norm = make.norm(nnx.LayerNorm, channels, config.norm_epsilon)
@@ -143,7 +150,7 @@ class Indexer(nnx.Module):
             cache = {"keys": layout.write(cache["keys"], quantized_keys)} | recent
         chosen = indexer_top_k(
             quantized_q,
-            quantized_keys if cache is None else layout.for_indexer(cache["keys"]),
+            quantized_keys if cache is None else layout.by_column(cache["keys"]),
             weights,
             config.k,
             starts=layout.starts,
@@ -175,9 +182,7 @@ class Indexer(nnx.Module):
         recent, page_size = (cache["recent"], cache["keys"].shape[1]) if cache else (None, 0)
         keys, recent = self.compressor(x, layout, recent, page_size)
         keys = self._rotate(keys, layout.positions - (group - 1))
-        if cache is None:  # Rounding up keeps a symbolic number of keys above zero.
-            keys = layout.write(jnp.zeros_like(keys[:, : ceil_div(x.shape[1], group)]), keys)
-        return keys, {"recent": recent}
+        return layout.packed(keys, group) if cache is None else keys, {"recent": recent}
 
     def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         x = self.config.rope(x, positions)

@@ -1,4 +1,4 @@
-"""Where the tokens of a call put their keys, and which keys each one sees."""
+"""Where the tokens of a call put their entries in any cache, and which ones each sees."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_dsa import _checks
-from jax_dsa._dims import Dim, is_symbolic_dim
+from jax_dsa._dims import Dim, ceil_div, is_symbolic_dim
 from jax_dsa._pages import PagedKeys, physical_slots, write_keys
 from jax_dsa._windows import causal_ends
 from jax_dsa.nnx._parameters import with_whole_rows
@@ -19,12 +19,14 @@ from jax_dsa.nnx._runs import earlier_in_run, without_repeats
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Layout:
-    """Columns count keys along a row of the batch, of the cache or of the page table.
+    """Columns count entries along a row of the batch, of the cache or of the page table.
+
+    An entry is what a cache holds for one token, or for one group of compressed tokens.
 
     Attributes:
         positions: `[B, T]`: each token's place in its sequence, or a negative number for padding.
         earlier: How many tokens of its sequence come before it in this call.
-        columns: Where it puts a key. It is negative if the token completes none here.
+        columns: Where it puts an entry. It is negative if the token completes none here.
         starts: The first column that it sees.
         ends: One past the last.
         page_table: `[B, max_pages]`, if the cache is a pool of pages.
@@ -54,9 +56,14 @@ class Layout:
             return jax.tree.map(lambda rows, x: _write_rows(rows, x, columns), stored, new)
         return write_keys(stored, new, self._slots(stored, columns))  # type: ignore[type-var]
 
+    def packed(self, new: jax.Array, compression: int) -> jax.Array:
+        """With no cache, the entries that the tokens `new[B, T, D]` complete, in their columns."""
+        columns = ceil_div(new.shape[1], compression)  # Rounding up keeps a symbolic size above 0.
+        return self.write(jnp.zeros_like(new[:, :columns]), new)
+
     def read(self, stored: jax.Array, columns: jax.Array) -> jax.Array:
         """The vectors at `columns[B, T, k]`. Those at no place are unspecified."""
-        table, rows = self.for_attention(stored, columns)
+        table, rows = self.by_slot(stored, columns)
         if self.page_table is None:
             return jnp.take_along_axis(table[:, None], rows[..., None], axis=2, mode="clip")
         return _read_slots(table, rows)
@@ -66,11 +73,12 @@ class Layout:
         is_seen = (columns >= self.starts[..., None]) & (columns < self.ends[..., None])
         return jnp.where(is_seen, columns, -1)
 
-    def for_indexer(self, stored: Any) -> Any:
+    def by_column(self, stored: Any) -> Any:
+        """A view of the rows or pages `stored` that an op indexes by column."""
         return stored if self.page_table is None else PagedKeys(stored, self.page_table)
 
-    def for_attention(self, stored: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The `kv` and `indices` with which attention reads `columns[B, T, k]`."""
+    def by_slot(self, stored: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`stored` as a plain array, with any pages joined, and where `columns` lie in it."""
         if self.page_table is None:
             return stored, columns
         return lax.collapse(stored, 0, 2), self._slots(stored, columns)
