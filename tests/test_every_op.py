@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jax_dsa
 from jax_dsa import Candidates, PagedKeys
 from tests import every_op
-from tests.meshes import make_mesh
+from tests.meshes import make_mesh, sharded
 
 calls = pytest.mark.parametrize("name", every_op.CALLS)
 
@@ -136,7 +136,6 @@ def test_a_second_eager_vmap_compiles_nothing(compilations):
         jax_dsa.indexer_scores(q, PagedKeys(pool, chosen[0]), q[..., 0], ends=5)
         out, lse = jax_dsa.sparse_mla(q, kv, chosen, value_dim=8, return_lse=True)
         jax_dsa.merge_attention(out, lse, axis_name="parts")
-        jax_dsa.merge_top_k(*jax_dsa.top_k(kv, 2), axis_name="parts")
 
     def run(operands):
         jax.vmap(merged, axis_name="parts")(**operands)
@@ -148,6 +147,11 @@ def test_a_second_eager_vmap_compiles_nothing(compilations):
 
 @pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
 def test_unsigned_padding_stays_padding_in_a_merge(dtype):
+    def merge(scores, indices):
+        return jax_dsa.merge_top_k(scores[0], indices[0], axis_name="batch")[1]
+
     scores, indices = np.float32([[1, -np.inf], [-np.inf] * 2]), np.array([[5, -1], [-1, -1]])
-    merge = jax.vmap(partial(jax_dsa.merge_top_k, axis_name="parts"), axis_name="parts")
-    assert merge(scores, indices.astype(dtype))[1].tolist() == [[5, -1]] * 2
+    merge, placed = sharded(
+        "shard_map", merge, (scores, indices.astype(dtype)), (P("batch"),) * 2, P()
+    )
+    assert jax.jit(merge)(*placed).tolist() == [5, -1]
