@@ -28,7 +28,8 @@ class AttentionResult(NamedTuple):
     Attributes:
         out: `[B, T, hidden_size]`, with 0 for padding.
         indices: int32 `[B, T, k]`: the chosen keys, which later layers may share. They count along
-            `T`, or with a cache, along its row or the page table's.
+            `T`, or with a cache, along its row or the page table's. They are None if a layer with
+            no indexer was given none.
         cache: The updated cache, if one was given.
         indexer_loss: float32 `[B, T]`, with 0 for padding, if it was asked for.
     """
@@ -58,6 +59,11 @@ class SparseAttention(nnx.Module):
         deterministic_gradients: Whether to sum the keys' gradients in a fixed, slower order.
         implementation: `"triton"` or `"xla"` for every op, or None for the fastest.
         rngs: The random state for the parameters.
+
+    Raises:
+        TypeError: If a configuration, a dtype or `rngs` is of the wrong kind.
+        ValueError: If `sharding` or `implementation` is unknown, or if the indexer compresses or
+            has another `hidden_size` or `q_rank`.
     """
 
     def __init__(
@@ -103,7 +109,20 @@ class SparseAttention(nnx.Module):
             self.indexer = Indexer(indexer, implementation=implementation, **vars(make))
 
     def init_cache(self, rows: Dim, length: Dim) -> Cache:
-        """An empty cache of `rows` sequences, or pages, of `length` tokens each."""
+        """Makes an empty cache.
+
+        Args:
+            rows: The number of sequences, or of pages.
+            length: The tokens in each. With `context_axis`, it counts those of one device.
+
+        Returns:
+            A dict with `"latents"`, `[rows, length, kv_rank + rope.channels]` in `dtype` or else
+            `param_dtype`. If the layer has an indexer, `"indexer"` holds that one's cache.
+
+        Raises:
+            TypeError: If a size is neither an integer nor symbolic.
+            ValueError: If a size is below 1.
+        """
         latents = filled_cache(rows, length, jnp.zeros(self.latent_dim, self.cache_dtype))
         if self.indexer is None:
             return {"latents": latents}
@@ -128,17 +147,29 @@ class SparseAttention(nnx.Module):
             x: The layer's input, after its norm.
             positions: Integers `[B, T]`: each token's place in its sequence, and negative for
                 padding. The default is `0..T-1`. Without a cache, a token starts a new sequence
-                unless its position is one more than that of the token before it.
+                unless its position is one more than that of the token before it. With one,
+                where several tokens claim a column, all but that of the longest run of consecutive
+                positions are padding. Here and in `starts`, `[1, T]` serves every row.
             cache: From `init_cache`, or from the last call. The tokens are written to it at their
                 positions, and see all that it holds up to there. Row `b` belongs to sequence `b`.
             page_table: Integers `[B, max_pages]`, to use the cache's rows as a pool of pages.
             starts: Integers `[B, T]`, to keep several sequences in one row of the cache or of the
                 page table: the column where each token's sequence begins.
             context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns.
-            indices: Another layer's selection, for a layer with no indexer. Keys that a token does
-                not see are left out.
+            indices: Integers `[B, T, k]`: another layer's selection, for a layer with no indexer.
+                Keys that a token does not see are left out.
             dense: Whether to attend to every visible key, as the indexer's warm-up does.
             with_loss: Whether to work out the indexer's loss, over the keys that were attended to.
+
+        Returns:
+            An `AttentionResult`, with the output, the chosen keys, the new cache and the loss.
+
+        Raises:
+            TypeError: If an array has the wrong dtype, or `cache` is not this layer's kind.
+            ValueError: If a shape does not fit, or the arguments do not go together. A cache needs
+                `positions`, and `page_table`, `starts` and `context_axis` need a cache. `with_loss`
+                needs an indexer and no cache. A layer with no indexer needs `indices` or `dense`,
+                and one with an indexer takes no `indices`.
         """
         x = checked_tokens("x", x, self.config.hidden_size)
         dense, with_loss = _checks.flag("dense", dense), _checks.flag("with_loss", with_loss)

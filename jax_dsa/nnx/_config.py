@@ -24,6 +24,12 @@ class IndexerConfig:
         quantization: `"fp8"`, `"fp4"`, or None to score in the layer's dtype.
         compression: The tokens that one key stands for. Above 1, keys are pooled as in DeepSeek-V4.
         norm_epsilon: That of the keys' norm.
+
+    Raises:
+        TypeError: If a field has the wrong type.
+        ValueError: If a size or `norm_epsilon` is not positive, or `quantization` is unknown. Also
+            if `head_dim` is smaller than the channels that rotate, is no power of two with
+            `hadamard`, or is no multiple of 32 with FP4.
     """
 
     hidden_size: int
@@ -65,6 +71,10 @@ class AttentionConfig:
         rope: The rotation of the other channels, whose number it gives.
         scale: The factor on the logits. The default is `(nope_dim + rope.channels) ** -0.5`.
         norm_epsilon: That of the latents' norms.
+
+    Raises:
+        TypeError: If a field has the wrong type.
+        ValueError: If a size, `scale` or `norm_epsilon` is not positive and finite.
     """
 
     hidden_size: int
@@ -85,12 +95,23 @@ class AttentionConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    """The configuration of a `Router`. The fields that `moe_gate` has mean what they do there.
+    """The configuration of a `Router`.
 
     Attributes:
         hidden_size: The width of the input.
         experts: The number of routed experts.
+        k: How many experts each token gets.
+        activation: What turns logits into scores: `"softmax"`, `"sigmoid"` or `"sqrt_softplus"`.
+        scale: A factor on the weights, applied last.
+        renormalize: Whether to divide a token's weights by their sum.
+        num_groups: If given, the experts form this many groups of consecutive ones.
+        top_groups: How many of those groups a token may choose from.
         hash_vocabulary: If given, a table with this many token ids chooses the experts.
+
+    Raises:
+        TypeError: If a field has the wrong type.
+        ValueError: If a size or `scale` is not positive, `activation` is unknown, `k` exceeds
+            `experts`, or the groups do not divide the experts or leave fewer than `k` to choose.
     """
 
     hidden_size: int
@@ -117,7 +138,13 @@ class RouterConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig:
-    """The parts of one layer of a model, with None for those that it lacks."""
+    """The parts of one layer of a model, with None for those that it lacks.
+
+    Attributes:
+        attention: That of its `SparseAttention`. It is None in DeepSeek-V4.
+        indexer: That of its `Indexer`. It is None if the layer shares a selection, or makes none.
+        router: That of its `Router`. It is None if the layer has no experts.
+    """
 
     attention: AttentionConfig | None
     indexer: IndexerConfig | None

@@ -33,10 +33,10 @@ class Selection(NamedTuple):
         cache: The updated cache, if one was given.
         q: `[B, T, H, D]`, for `indexer_loss`: floats that hold the quantized values, and pass
             gradients straight through the rounding.
-        keys: `[B, N, D]`, likewise. None with a cache.
-        weights: float32 `[B, T, H]`.
-        starts: The first key that each query sees.
-        ends: One past the last.
+        keys: `[B, T // compression, D]`, likewise. None with a cache.
+        weights: float32 `[B, T, H]`: each head's weight in a score.
+        starts: int32 `[B, T]` or `[1, T]`: the first key that each query sees.
+        ends: One past the last, likewise.
     """
 
     indices: jax.Array
@@ -62,6 +62,10 @@ class Indexer(nnx.Module):
         sharding: The mesh axes over which to split the parameters' `"hidden"` axes.
         implementation: `"triton"` or `"xla"` for every op, or None for the fastest.
         rngs: The random state for the parameters.
+
+    Raises:
+        TypeError: If a configuration, a dtype or `rngs` is of the wrong kind.
+        ValueError: If `sharding` or `implementation` is unknown.
     """
 
     def __init__(
@@ -96,7 +100,21 @@ class Indexer(nnx.Module):
             self.k_norm = make.norm(nnx.LayerNorm, channels, config.norm_epsilon)
 
     def init_cache(self, rows: Dim, length: Dim) -> Cache:
-        """An empty cache of `rows` sequences, or pages, of `length` keys each."""
+        """Makes an empty cache.
+
+        Args:
+            rows: The number of sequences, or of pages.
+            length: The keys in each. A key stands for `config.compression` tokens.
+
+        Returns:
+            A dict with `"keys"`, `[rows, length, head_dim]` as floats or `Quantized`. With
+            compression it also has `"recent"`, the last tokens of each row, as float32
+            `[rows, 3 * compression, 4 * head_dim]`.
+
+        Raises:
+            TypeError: If a size is neither an integer nor symbolic.
+            ValueError: If a size is below 1.
+        """
         zero = self._quantize(jnp.zeros(self.config.head_dim, self.cache_dtype))
         cache = {"keys": filled_cache(rows, length, zero)}
         if self.config.compression > 1:
@@ -114,9 +132,27 @@ class Indexer(nnx.Module):
         starts: ArrayLike | None = None,
         context_axis: Hashable = None,
     ) -> Selection:
-        """Selects for `x[B, T, hidden_size]`, with queries from `q_latent[B, T, q_rank]`.
+        """Chooses up to `config.k` of the keys that each token sees.
 
-        The other arguments are those of `SparseAttention`.
+        Args:
+            x: Floats `[B, T, hidden_size]`: the attention's input, after its norm.
+            q_latent: Floats `[B, T, q_rank]`: the attention's query latent, after its norm.
+            positions: Integers `[B, T]` or `[1, T]`, as `SparseAttention` takes them. With
+                compression and a cache, a sequence's tokens must be adjacent and in order.
+            cache: From `init_cache`, or from the last call. It needs `positions`.
+            page_table: Integers `[B, max_pages]`, to use the cache's rows as a pool of pages.
+            starts: Integers `[B, T]` or `[1, T]`: the column of the first key of each token's
+                sequence. With compression, it needs `page_table`.
+            context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns. It must
+                be None with compression.
+
+        Returns:
+            A `Selection`, with the chosen keys, the new cache and the operands of `indexer_loss`.
+
+        Raises:
+            TypeError: If an array has the wrong dtype, or `cache` is not this layer's kind.
+            ValueError: If a shape does not fit, or an argument lacks one that it needs.
+                `page_table`, `starts` and `context_axis` all need a cache.
         """
         config = self.config
         x = checked_tokens("x", x, config.hidden_size)

@@ -30,8 +30,22 @@ def load_config(checkpoint: str | os.PathLike[str], layer: int) -> LayerConfig:
     """Reads the configuration of one layer of DeepSeek-V3.2, GLM-5 or DeepSeek-V4.
 
     Args:
-        checkpoint: A `config.json`, as published or as `transformers` saves it, or its folder.
+        checkpoint: A local `config.json`, as published or as `transformers` saves it, its folder,
+            or a safetensors file or index beside it. `~` and `$NAME` are expanded.
         layer: The layer's number, from 0.
+
+    Returns:
+        The configurations of the layer's attention, indexer and router.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        TypeError: If `checkpoint` is no path, or `layer` no integer.
+        ValueError: If the model has no such layer, or a setting is missing, is malformed or asks
+            for what the layers do not do. The message names the setting.
+
+    Warns:
+        UserWarning: If `attention_dropout` is set, or `rope_scaling` displaces the `rope_theta` in
+            `rope_parameters`.
     """
     layer = _checks.count("layer", layer)
     file = config_file(local_path(checkpoint))

@@ -19,16 +19,22 @@ _NAMES = {"kernel": ("weight",), "scale": ("weight",), "bias": ("bias", "e_score
 
 
 def load_weights(layer: nnx.Module, checkpoint: str | os.PathLike[str], prefix: str) -> None:
-    """Replaces every variable of `layer` with the tensor of its published name.
+    """Replaces every variable of `layer`, in place, with the tensor of its published name.
 
-    Each takes the variable's dtype and sharding, and block-scaled FP8 weights are dequantized. The
-    layer may be abstract, from `nnx.eval_shape`. On an error, it is left as it was.
+    Each takes the variable's dtype and sharding. FP8 matrices are multiplied by their scales, which
+    may cover the matrix, a row, a block or a group. On an error, the layer is left as it was.
 
     Args:
-        layer: A `SparseAttention`, `Indexer` or `Router`.
-        checkpoint: A folder of safetensors files, or one such file. Only the shards that hold the
-            layer need be there.
+        layer: A `SparseAttention`, `Indexer` or `Router`. It may be from `nnx.eval_shape`.
+        checkpoint: A local folder of safetensors files, its index or `config.json`, or one such
+            file. Only the shards that hold the layer need be there. `~` and `$NAME` are expanded.
         prefix: The layer's name in the checkpoint, such as `"model.layers.3.self_attn"`.
+
+    Raises:
+        FileNotFoundError: If the checkpoint, or a shard that holds part of the layer, is absent.
+        TypeError: If an argument has the wrong type.
+        ValueError: If a tensor is missing, misshapen, truncated or quantized to anything but plain
+            FP8, or if there is a bias or scale that the layer has no use for. The message names it.
     """
     _fields.instance("layer", layer, nnx.Module)
     prefix = _fields.instance("prefix", prefix, str).rstrip(".")

@@ -94,4 +94,8 @@ PRESETS: Mapping[str, LayerConfig] = MappingProxyType(
         ),
     }
 )
-"""For each model, a layer that has an indexer and top-k routing."""
+"""For each model, the `LayerConfig` of a layer that has an indexer and top-k routing.
+
+The keys are `"deepseek-v3.2"`, `"glm-5"`, `"deepseek-v4-flash"` and `"deepseek-v4-pro"`. The
+mapping is read-only: make variants with `dataclasses.replace`.
+"""

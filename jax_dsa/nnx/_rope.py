@@ -23,6 +23,10 @@ class Yarn:
         beta_fast: Pairs that turn more often than this in `length` tokens keep their frequency.
         beta_slow: Pairs that turn less often than this are stretched in full.
         magnitude: A factor on the rotated channels.
+
+    Raises:
+        TypeError: If a field has the wrong type.
+        ValueError: If a field is not positive and finite.
     """
 
     factor: float
@@ -47,6 +51,11 @@ class Rope:
         place: Whether the `"first"` or the `"last"` channels of a vector turn.
         base: Pair `i` turns by `base ** (-2 * i / channels)` radians a position.
         yarn: A stretch of those frequencies.
+
+    Raises:
+        TypeError: If a field has the wrong type.
+        ValueError: If `channels` is odd or below 2, `base` is not positive, or `layout` or `place`
+            is unknown.
     """
 
     channels: int
@@ -65,7 +74,20 @@ class Rope:
             _fields.instance("yarn", self.yarn, Yarn)
 
     def __call__(self, x: ArrayLike, positions: ArrayLike) -> jax.Array:
-        """Rotates `x[..., D]` in float32. `positions` has its leading axes, such as `[B, T]`."""
+        """Rotates each vector by its position, computing in float32.
+
+        Args:
+            x: Floats `[..., D]`, with `D` at least `channels`.
+            positions: Integers with the leading axes of `x`, such as `[B, T]` for `[B, T, H, D]`.
+                An axis of size 1 broadcasts.
+
+        Returns:
+            An array with the shape and dtype of `x`.
+
+        Raises:
+            TypeError: If `x` does not hold floats, or `positions` integers.
+            ValueError: If a shape does not fit.
+        """
         x = _checks.array("x", x, _checks.FLOATS, "D")
         positions = _checks.integers("positions", positions)
         if x.shape[-1] < self.channels:

@@ -17,9 +17,23 @@ from jax_dsa.nnx._parameters import DEFAULT_KERNEL_INIT, Parameters, Sharding, p
 class Router(nnx.Module):
     """DeepSeek-V4's top-k and hash routers, and V3's group-limited one.
 
-    Beside its `kernel`, it holds the float32 selection `bias` or the int32 table `tid2eid`. No
-    gradient trains those, so they are `nnx.BatchStat`s. A new table deals the experts out in turn.
-    The keywords are those of `Indexer`.
+    Beside its `kernel[hidden_size, experts]`, it holds the float32 selection `bias[experts]` or the
+    int32 table `tid2eid[hash_vocabulary, k]`. No gradient trains those, so they are
+    `nnx.BatchStat`s. A new table deals the experts out in turn.
+
+    Args:
+        config: Its sizes and its way of routing.
+        dtype: The dtype of the projection's operands. The default promotes the input with the
+            kernel. The logits are always float32.
+        param_dtype: The dtype of the kernel.
+        kernel_init: The initializer of the kernel.
+        sharding: The mesh axes over which to split the kernel's `"hidden"` axis.
+        implementation: `"triton"` or `"xla"`, or None for the fastest.
+        rngs: The random state for the kernel.
+
+    Raises:
+        TypeError: If a configuration, a dtype or `rngs` is of the wrong kind.
+        ValueError: If `sharding` or `implementation` is unknown.
     """
 
     def __init__(
@@ -47,10 +61,21 @@ class Router(nnx.Module):
     def __call__(
         self, x: ArrayLike, token_ids: ArrayLike | None = None, *, return_scores: bool = False
     ) -> tuple[jax.Array, ...]:
-        """Routes `x[..., hidden_size]`. A hash router needs `token_ids[...]`; others ignore them.
+        """Chooses the experts of each token.
+
+        Args:
+            x: Floats `[..., hidden_size]`.
+            token_ids: Integers `[...]`, which a hash router needs and the others ignore. An id
+                outside the table gets experts -1 and weights 0.
+            return_scores: Whether to return every expert's score too.
 
         Returns:
-            What `moe_gate` does for float32 logits: `(weights, experts)`, and scores on request.
+            float32 `weights[..., k]` and int32 `experts[..., k]`, as `moe_gate` gives them. With
+            `return_scores`, float32 `scores[..., experts]` follow.
+
+        Raises:
+            TypeError: If `x` does not hold floats, or `token_ids` integers.
+            ValueError: If a shape does not fit, or a hash router gets no `token_ids`.
         """
         config = self.config
         x = _checks.array("x", x, _checks.FLOATS)
