@@ -1,4 +1,4 @@
-"""python -m benchmarks [SUITE...]: check, time, and write results.json and results.md."""
+"""python -m benchmarks [SUITE...]: check, time, and write the results as JSON and Markdown."""
 
 import argparse
 import dataclasses
@@ -134,8 +134,14 @@ def _write(folder: Path, about: dict[str, Any], sections: Sequence[Section]) -> 
     folder.mkdir(parents=True, exist_ok=True)
     tables = [vars(s) | {"geometric_means": s.geometric_means()} for s in sections]
     (folder / "results.json").write_text(json.dumps(about | {"tables": tables}, default=vars))
-    parts = [_heading(about), summary(sections), *map(markdown, sections)]
-    (folder / "results.md").write_text("\n\n".join(parts) + "\n")
+    (folder / "results.md").write_text(_page(about, sections))
+    suite = sections[-1].suite  # The manual's tables are these pages.
+    alone = about | {"wall_seconds": {suite: about["wall_seconds"][suite]}}
+    (folder / f"{suite}.md").write_text(_page(alone, [s for s in sections if s.suite == suite]))
+
+
+def _page(about: dict[str, Any], sections: Sequence[Section]) -> str:
+    return "\n\n".join([_heading(about), summary(sections), *map(markdown, sections)]) + "\n"
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ class Result:
     rounds_us: list[float] = field(default_factory=list)
     problem: Literal["n/a", "missing", "wrong", "failed"] | None = None
     detail: str = ""
+    routes: list[str] = field(default_factory=list)  # "op: route" for each op that it lowered.
 
 
 @dataclass
@@ -60,6 +61,9 @@ def markdown(section: Section) -> str:
         table.append(["geometric mean", *(_mean(section, name, means) for name in names)])
         lowest = {name: f"{min(section.ratios(name)):.2f}x" for name in means}
         table.append(["lowest ratio", *(lowest.get(name, "") for name in names)])
+    if any(routes := _routes(section)):
+        column = [f"route of {names[0]}", "---", *routes, "", ""]
+        table = [[*cells, route] for cells, route in zip(table, column, strict=False)]
     problems = dict.fromkeys(
         f"- {name}, {result.problem}: {result.detail}"
         for row in section.rows
@@ -89,6 +93,13 @@ def summary(sections: Sequence[Section]) -> str:
         "| --- | --- | ---: | ---: | ---: |",
     ]
     return "\n".join(["## Summary", "", *head, *lines]) if lines else ""
+
+
+def _routes(section: Section) -> list[str]:
+    """Those of the first contender in each row. The op is named only where there are several."""
+    results = (row.results.get(section.contenders[0]) for row in section.rows)
+    taken = [result.routes if result else [] for result in results]
+    return [routes[0].split(": ")[1] if len(routes) == 1 else "; ".join(routes) for routes in taken]
 
 
 def _cell(section: Section, row: Row, name: str) -> str:

@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 
+from benchmarks import routes
 from benchmarks.arrays import to_torch
 from benchmarks.cases import Case, Contender, Jax, Skipped, Table
 from benchmarks.clock import DeviceClock, HostClock, Launch
 from benchmarks.launches import capture_torch, compile_function, compile_jax
 from benchmarks.results import Result, Row
-from jax_dsa._errors import Unavailable, Unsupported
+from jax_dsa._core.errors import Unavailable, Unsupported
 
 ROUNDS = 6
 _GROUP_BYTES = 400 << 20  # Small cases are made ready together, until their inputs reach this.
@@ -38,6 +39,13 @@ class Entry:
 class Compilation:
     work: Callable[[], jax.stages.Compiled]
     future: Future = field(init=False)
+    routes: list[str] = field(default_factory=list)
+
+    def run(self) -> jax.stages.Compiled:
+        with routes.taken() as taken:
+            executable = self.work()
+        self.routes = list(taken)
+        return executable
 
     def result(self) -> Any:
         """The executable. Raises what compiling it raised."""
@@ -121,9 +129,9 @@ def _compile(jobs: Sequence[Job]) -> None:
                 )
 
     # Neighbours often need the same Triton kernel, and would each compile it if they ran together.
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with routes.recording(), ThreadPoolExecutor(os.cpu_count()) as pool:
         for compilation in random.Random(0).sample(list(tasks.values()), len(tasks)):
-            compilation.future = pool.submit(compilation.work)
+            compilation.future = pool.submit(compilation.run)
 
 
 def _groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:
@@ -151,6 +159,8 @@ def _prepare(job: Job, clock: Clock) -> tuple[Row, list[Entry]]:
     for contender in case.contenders:
         ours = isinstance(contender, Jax) and contender.ours
         result = row.results[contender.name] = Result(ours=ours, calls=job.calls(contender))
+        if compilation := job.executables.get(contender.name):
+            result.routes = compilation.routes
         try:
             if job.make_inputs is None:
                 analysis = job.executables[contender.name].result().memory_analysis()

@@ -1,17 +1,25 @@
 """DeepSeek sparse attention for JAX."""
 
-from jax_dsa._attention import sparse_attention, sparse_mla
-from jax_dsa._candidates import Candidates
 from jax_dsa._export import EXPORT_DISABLED_CHECKS
-from jax_dsa._hadamard import hadamard
-from jax_dsa._indexer import indexer_candidates, indexer_scores, indexer_top_k
-from jax_dsa._indexer_loss import indexer_loss
-from jax_dsa._merge import merge_attention, merge_top_k
-from jax_dsa._moe_gate import moe_gate
-from jax_dsa._pages import PagedKeys, physical_slots, pool_from_bytes, pool_to_bytes, write_keys
-from jax_dsa._quantize import Quantized, quantize_fp4, quantize_fp8
-from jax_dsa._top_k import top_k
-from jax_dsa._windows import causal_ends
+from jax_dsa._formats.candidates import Candidates
+from jax_dsa._formats.hadamard import hadamard
+from jax_dsa._formats.pages import (
+    PagedKeys,
+    physical_slots,
+    pool_from_bytes,
+    pool_to_bytes,
+    write_keys,
+)
+from jax_dsa._formats.quantized import Quantized, quantize_fp4, quantize_fp8
+from jax_dsa._formats.windows import causal_ends
+from jax_dsa._moved import keep_old_modules_of
+from jax_dsa._ops.attention.api import sparse_attention, sparse_mla
+from jax_dsa._ops.attention.merge import merge_attention
+from jax_dsa._ops.indexer.api import indexer_candidates, indexer_scores, indexer_top_k
+from jax_dsa._ops.indexer_loss.api import indexer_loss
+from jax_dsa._ops.moe_gate.api import moe_gate
+from jax_dsa._ops.top_k.api import top_k
+from jax_dsa._ops.top_k.merge import merge_top_k
 
 __all__ = [
     "EXPORT_DISABLED_CHECKS",
@@ -37,3 +45,7 @@ __all__ = [
     "top_k",
     "write_keys",
 ]
+
+
+keep_old_modules_of(__name__)
+del keep_old_modules_of

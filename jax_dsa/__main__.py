@@ -4,12 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jax_dsa._errors import Unavailable, Unsupported
+from jax_dsa._core.errors import Unavailable, Unsupported
+from jax_dsa._core.gpu import local_capabilities
 from jax_dsa._info import report
-from jax_dsa.ffi._cache import build_into_cache
-from jax_dsa.ffi._compile import Build
-from jax_dsa.ffi._libraries import LIBRARIES
-from jax_dsa.ffi._load import gpu_capabilities
+from jax_dsa.ffi._build.cache import build_into_cache
+from jax_dsa.ffi._build.compile import Build
+from jax_dsa.ffi._build.libraries import LIBRARIES
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -44,7 +44,7 @@ def _capability(text: str) -> int:
 
 def _build(capabilities: Sequence[int] | None) -> None:
     builds = [Build(library) for library in LIBRARIES if library.platform == "cpu"]
-    gpu_sets = [{each} for each in capabilities] if capabilities else [gpu_capabilities()]
+    gpu_sets = [{each} for each in capabilities] if capabilities else [set(local_capabilities())]
     for gpus in filter(None, gpu_sets):
         builds += _cuda_builds(gpus)
     for build in builds:

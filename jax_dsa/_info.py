@@ -1,4 +1,4 @@
-"""What `python -m jax_dsa info` prints: the versions, and a trial of each kind of kernel."""
+"""What `python -m jax_dsa info` prints: versions, a trial of each kind of kernel, and routes."""
 
 import platform
 from collections.abc import Callable, Iterator
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_dsa
-from jax_dsa._errors import Unavailable
-from jax_dsa._gpu import local_gpus
-from jax_dsa.ffi._cache import cache_dir
-from jax_dsa.ffi._compile import find_compilers
-from jax_dsa.ffi._libraries import LIBRARIES, Library
-from jax_dsa.ffi._load import NO_GPU, load
-from jax_dsa.kernels.toolchain import versions
+from jax_dsa._core.errors import Unavailable
+from jax_dsa._core.gpu import local_gpus
+from jax_dsa._core.targets import Target
+from jax_dsa._ops.catalog import OPS
+from jax_dsa.ffi._build.cache import cache_dir
+from jax_dsa.ffi._build.compile import find_compilers
+from jax_dsa.ffi._build.libraries import LIBRARIES, Library
+from jax_dsa.ffi._build.load import NO_GPU, load
+from jax_dsa.kernels.common.toolchain import versions
 
 _PACKAGES = "jax-dsa jax jaxlib jax-cuda13-plugin jax-cuda12-plugin jax-triton triton flax numpy"
 
@@ -34,6 +36,13 @@ def report() -> Iterator[str]:
     yield f"triton: {_outcome(partial(_compare, 'triton', 'cuda', _top_k()))}"
     for library in LIBRARIES:
         yield f"native {library.name} on {library.platform}: {_outcome(partial(_try, library))}"
+    target = Target.on("cuda" if local_gpus() else jax.default_backend())
+    yield f"\nThe routes that run on {target}, in the order in which they are tried"
+    for op in OPS:
+        routes = (
+            f"{each.name} ({each.implementation})" for each in op.routes if target in each.targets
+        )
+        yield f"{op.name}: {', '.join(routes)}"
 
 
 def _describe(device: Any) -> str:
@@ -64,12 +73,12 @@ def _try_the_reference() -> None:
 
 def _try(library: Library) -> None:
     load(library.name, library.platform)
-    trials = {
+    trials: dict[str, Callable[[], Trial]] = {
         "top_k": _top_k,
-        "decode": partial(_indexer, queries=1),
-        "indexer": partial(_indexer, queries=16),
-        "sparse_mla": partial(_attention, backward=False),
-        "sparse_mla_backward": partial(_attention, backward=True),
+        "indexer_decode": partial(_indexer, queries=1),
+        "indexer_prefill": partial(_indexer, queries=16),
+        "attention_forward": partial(_attention, backward=False),
+        "attention_backward": partial(_attention, backward=True),
     }
     program = _compare("native", library.platform, trials[library.name]())
     if not any(target in program for target in library.targets):

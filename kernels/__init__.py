@@ -1,3 +1,4 @@
-"""Triton kernels and their launchers. Importing this package does not import Triton."""
+"""Triton kernels and their launchers, a folder for each op.
 
-from jax_dsa.kernels.toolchain import require_triton as require_triton
+A folder's `__init__.py` says which calls its kernels take, and imports Triton only to run one.
+"""

@@ -7,14 +7,13 @@ pytest --architectures  compiles the CUDA sources and the Triton kernels for eve
 """
 
 import os
-import re
 import shutil
 
 import jax
 import pytest
 
-from jax_dsa._errors import Unsupported
-from jax_dsa._gpu import HOPPER, compute_capability
+from jax_dsa._core.errors import Unsupported
+from jax_dsa._core.targets import HOPPER, Target
 
 
 def pytest_addoption(parser):
@@ -34,7 +33,7 @@ def pytest_configure(config):
     elif jax.default_backend() != "gpu":
         raise pytest.UsageError("--gpu needs an NVIDIA GPU, and JAX sees none")
     if config.option.interpret:
-        from tests import interpreter
+        from tests.support import interpreter
 
         interpreter.install()
 
@@ -74,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("hopper") and compute_capability() != HOPPER:
+    if item.get_closest_marker("hopper") and Target.on("cuda") not in HOPPER:
         pytest.skip("these kernels are for Hopper")
 
 
@@ -84,9 +83,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except Unsupported as error:
-        if compute_capability() != HOPPER and re.search(
-            "compute capability|GPU is sm_", str(error)
-        ):
+        if Target.on("cuda") not in HOPPER and "compute capability" in str(error):
             pytest.skip(str(error))
         raise
 

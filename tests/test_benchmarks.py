@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_dsa
 from benchmarks import indexer, runner, selection
 from benchmarks.__main__ import SUITES, main
 from benchmarks.arrays import normal
@@ -47,6 +48,16 @@ def run_toy(monkeypatch, tmp_path):
         return status, table["rows"][0]["results"], (tmp_path / "results.md").read_text()
 
     return run
+
+
+def test_each_row_records_its_routes(run_toy, tmp_path):
+    def sorted_twice(x):
+        return 2 * jax_dsa.top_k(x, 4, order="index")[0]
+
+    _, results, page = run_toy([Jax("ours", sorted_twice, ours=True), DOUBLE])
+    assert [each["routes"] for each in results.values()] == [["top_k: reference"], []]
+    assert "| route of ours |" in page and "| reference |" in page
+    assert (tmp_path / "top_k.md").read_text() == page
 
 
 @pytest.mark.parametrize("suite", SUITES)

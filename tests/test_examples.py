@@ -7,18 +7,24 @@ from pathlib import Path
 import pytest
 
 
-def output_of(example):
+def output_of(example, *arguments):
     script = Path(__file__).parent.parent / "examples" / example
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
+def test_the_quick_start():
+    assert "with the reference" in output_of("quickstart.py")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "expected", ["with the reference", pytest.param("with the GPU kernels", marks=pytest.mark.gpu)]
+    ("arguments", "expected"),
+    [([], "with the native"), (["--implementation", "triton"], "with the Triton kernels")],
 )
-def test_the_quick_start(expected):
-    assert expected in output_of("quickstart.py")
+def test_the_quick_start_on_a_gpu(arguments, expected):
+    assert expected in output_of("quickstart.py", *arguments)
 
 
 def test_two_pools_equal_one():

@@ -19,8 +19,8 @@ from numpy.testing import assert_array_equal
 
 import jax_dsa
 from jax_dsa.nnx import PRESETS, Indexer, Router, SparseAttention, load_config, load_weights
-from tests.layers import assert_close, call
-from tests.test_checkpoint_settings import FOLLOWED, GLM
+from tests.nnx.test_checkpoint_settings import FOLLOWED, GLM
+from tests.support.layers import assert_close, call
 
 ROUNDING = 2e-5  # Of the largest value: sums of a hundred float32 terms, through a few products.
 NEAR_TIE = 1e-5  # Keys whose scores lie this close, as a share of the largest, may swap.

@@ -1,0 +1,1 @@
+"""Compiles the native libraries, caches them, and registers their handlers with XLA."""

@@ -1,0 +1,1 @@
+"""One launcher for each handler, and the refusal that says which calls it takes."""

@@ -1,0 +1,1 @@
+"""The data that ops and kernels exchange: quantized vectors, pages, candidates and windows."""

@@ -1,0 +1,140 @@
+"""Attention's gradients: from one Hopper kernel, or a chunk at a time from a backend's matmuls."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_dsa._core.dims import Dim
+from jax_dsa._formats.slots import Arrays, Slots, Term, for_each_chunk, merge_batch, padded
+from jax_dsa._ops.attention import matmuls as reference_matmuls
+from jax_dsa._ops.attention.reference import kept_from_sinks, vector_bytes
+from jax_dsa.ffi.calls import attention as hopper
+from jax_dsa.kernels.common.toolchain import require_triton
+
+
+class Matmuls(Protocol):
+    """Matmuls with the keys that each row's slots name.
+
+    Tables of keys are `[M, G, D]`, vectors `[R, G, H, D]` and weights `[R, G, H, k]`.
+    """
+
+    SLOT_MULTIPLE: int  # What `k` must be padded to.
+
+    def slot_bytes(self, table: jax.Array) -> Dim:
+        """The temporary memory that a matmul with `table` takes for each slot."""
+
+    def weight_dtype(self, table: jax.Array) -> DTypeLike:
+        """The type in which weights pass from one matmul to the next."""
+
+    def softmax_gradients(
+        self,
+        *,
+        q: jax.Array,
+        keys: jax.Array,
+        values: jax.Array | None,
+        slots: Slots,
+        d_out: jax.Array,
+        lse: jax.Array,
+        kept: jax.Array,
+        d_common: jax.Array,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The weights of the values in the output, and the gradient of the unscaled logits."""
+
+    def weighted_sum(self, weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
+        """The sums over the slots of weights times keys. Padding must weigh nothing."""
+
+    def scatter(self, total: jax.Array, slots: Slots, terms: Sequence[Term]) -> jax.Array:
+        """Adds one or two terms to each slot's key. A second may cover only the first channels."""
+
+
+def on_hopper(*, sinks: jax.Array | None, out: jax.Array, d_lse: jax.Array, **call: Any) -> Arrays:
+    kept, d_common, d_sinks = _head_terms(sinks, out, call["lse"], call["d_out"], d_lse)
+    return hopper.backward(kept=kept, d_common=d_common, **call) | {"d_sinks": d_sinks}
+
+
+def on_triton(**call: Any) -> Arrays:
+    require_triton()
+    from jax_dsa.kernels.attention import matmuls
+
+    return _in_chunks(matmuls, **call)
+
+
+def on_reference(**call: Any) -> Arrays:
+    return _in_chunks(reference_matmuls, **call)
+
+
+def _in_chunks(
+    matmuls: Matmuls,
+    *,
+    keys: jax.Array,
+    values: jax.Array | None,
+    indices: jax.Array,
+    scale: float,
+    value_dim: int,
+    deterministic: bool,
+    memory_budget: int,
+    wanted: frozenset[str],
+    **rows: Any,
+) -> Arrays:
+    key_table, value_table = jax.tree.map(merge_batch, (keys, values))
+    scatter = reference_matmuls.ordered_scatter if deterministic else matmuls.scatter
+
+    def differentiate(
+        slots: Slots,
+        totals: Arrays,
+        *,
+        q: jax.Array,
+        sinks: jax.Array | None,
+        out: jax.Array,
+        lse: jax.Array,
+        d_out: jax.Array,
+        d_lse: jax.Array,
+    ) -> tuple[Arrays, Arrays]:
+        kept, d_common, d_sinks = _head_terms(sinks, out, lse, d_out, d_lse)
+        weights, d_dots = matmuls.softmax_gradients(
+            q=q,
+            keys=key_table,
+            values=value_table,
+            slots=slots,
+            d_out=d_out,
+            lse=lse,
+            kept=kept,
+            d_common=d_common,
+            scale=scale,
+        )
+        terms = {"d_keys": [(d_dots, q)], "d_values": [(weights, d_out)]}
+        if values is None:
+            terms["d_keys"] += terms["d_values"]
+        results = {"d_q": matmuls.weighted_sum(d_dots, key_table, slots), "d_sinks": d_sinks}
+        return (
+            {name: x for name, x in results.items() if name in wanted},
+            {name: scatter(total, slots, terms[name]) for name, total in totals.items()},
+        )
+
+    q, indices = rows["q"], padded(indices, matmuls.SLOT_MULTIPLE)
+    weight_bytes = q.shape[2] * q.shape[3] * jnp.dtype(matmuls.weight_dtype(keys)).itemsize
+    gather_bytes = (reference_matmuls if deterministic else matmuls).slot_bytes(keys)
+    shared: dict[str, Any] = {"d_keys": keys, "d_values": values}
+    return for_each_chunk(
+        differentiate,
+        indices,
+        rows,
+        keys=keys.shape[1],
+        sums={name: x for name, x in shared.items() if name in wanted},
+        row_bytes=indices.shape[-1] * (2 * weight_bytes + 2 * gather_bytes + 8)
+        + vector_bytes(q, value_dim),
+        memory_budget=memory_budget,
+    )
+
+
+def _head_terms(
+    sinks: jax.Array | None, out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each head: its keys' share, the gradient common to their weights, and its sink's."""
+    kept = kept_from_sinks(lse, sinks)
+    d_log_out = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
+    return kept, d_lse - kept * d_log_out, jnp.where(lse == -jnp.inf, 0, (kept - 1) * d_log_out)

@@ -1,0 +1,56 @@
+"""Sparse attention in plain JAX, a chunk of queries at a time.
+
+Queries are `[B, T, G, H, D]`: `H` heads for each of `G` groups of keys `[B, N, G, D]`. With no
+`values`, those are the first `value_dim` channels of the keys.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_dsa._core.numerics import masked_softmax
+from jax_dsa._formats.slots import Arrays, Slots, for_each_chunk, merge_batch
+from jax_dsa._ops.attention import matmuls
+
+
+def attention(
+    *,
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array | None,
+    indices: jax.Array,
+    sinks: jax.Array | None,
+    scale: float,
+    value_dim: int,
+    memory_budget: int,
+    **_: Any,
+) -> Arrays:
+    def attend(slots: Slots, totals: Arrays, q: jax.Array, sinks: jax.Array | None) -> Any:
+        logits = matmuls.dots(q, merge_batch(keys), slots) * scale
+        weights, lse = masked_softmax(logits, slots.has_key[:, None, None])
+        weights *= kept_from_sinks(lse, sinks)[..., None]
+        out = matmuls.weighted_sum(weights, merge_batch(keys if values is None else values), slots)
+        return {"out": out[..., :value_dim], "lse": lse}, totals
+
+    slot_bytes = 2 * matmuls.slot_bytes(keys) + 12 * q.shape[2] * q.shape[3]
+    return for_each_chunk(
+        attend,
+        indices,
+        {"q": q, "sinks": sinks},
+        keys=keys.shape[1],
+        sums={},
+        row_bytes=indices.shape[-1] * slot_bytes + vector_bytes(q, value_dim),
+        memory_budget=memory_budget,
+    )
+
+
+def kept_from_sinks(lse: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    """The share of the softmax that goes to keys."""
+    if sinks is None:
+        return jnp.ones_like(lse)
+    return jax.nn.sigmoid(jnp.where(lse == -jnp.inf, 0, lse) - sinks)
+
+
+def vector_bytes(q: jax.Array, value_dim: int) -> Any:
+    return 2 * q.shape[2] * q.shape[3] * (q.shape[4] + value_dim) * q.dtype.itemsize

@@ -1,0 +1,24 @@
+"""Every table of routes, for `python -m jax_dsa info`, the manual and the tests."""
+
+from jax_dsa._ops.attention import routes as attention
+from jax_dsa._ops.indexer import routes as indexer
+from jax_dsa._ops.indexer_loss import routes as indexer_loss
+from jax_dsa._ops.moe_gate import routes as moe_gate
+from jax_dsa._ops.top_k import routes as top_k
+
+OPS = (
+    top_k.TOP_K,
+    indexer.SCORES,
+    indexer.SCORES_BACKWARD,
+    indexer.TOP_K,
+    indexer.CANDIDATES,
+    attention.MLA,
+    attention.MLA_BACKWARD,
+    attention.GROUPED,
+    attention.GROUPED_BACKWARD,
+    indexer_loss.SPARSE,
+    indexer_loss.SPARSE_BACKWARD,
+    indexer_loss.DENSE,
+    indexer_loss.DENSE_BACKWARD,
+    moe_gate.MOE_GATE,
+)

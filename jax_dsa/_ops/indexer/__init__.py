@@ -1,0 +1,1 @@
+"""The lightning indexer: scores every visible key for every query, and keeps the best."""

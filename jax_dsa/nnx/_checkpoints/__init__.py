@@ -1,0 +1,1 @@
+"""Reads published models: `config.json` and safetensors files."""

@@ -1,0 +1,288 @@
+"""DeepSeek-V3.2's attention layer: latent attention over the keys that an indexer chooses."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_dsa._core import checks
+from jax_dsa._core.dims import Dim
+from jax_dsa._ops.attention.api import sparse_mla
+from jax_dsa._ops.attention.merge import merge_attention
+from jax_dsa._ops.indexer_loss.api import indexer_loss
+from jax_dsa.nnx._layers import fields
+from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig
+from jax_dsa.nnx._layers.dense import over_windows
+from jax_dsa.nnx._layers.indexer import IMPLEMENTATIONS, Cache, Indexer, Selection
+from jax_dsa.nnx._layers.layout import Layout, check_cache, checked_tokens, filled_cache, lay_out
+from jax_dsa.nnx._layers.parameters import DEFAULT_KERNEL_INIT, Parameters, Sharding, project
+
+
+class AttentionResult(NamedTuple):
+    """What `SparseAttention` returns.
+
+    Attributes:
+        out: `[B, T, hidden_size]`, with 0 for padding.
+        indices: int32 `[B, T, k]`: the chosen keys, which later layers may share. They count along
+            `T`, or with a cache, along its row or the page table's. They are None if a layer with
+            no indexer was given none.
+        cache: The updated cache, if one was given.
+        indexer_loss: float32 `[B, T]`, with 0 for padding, if it was asked for.
+    """
+
+    out: jax.Array
+    indices: jax.Array | None
+    cache: Cache | None
+    indexer_loss: jax.Array | None
+
+
+jax.export.register_namedtuple_serialization(
+    AttentionResult, serialized_name="jax_dsa.nnx.AttentionResult"
+)
+
+
+class SparseAttention(nnx.Module):
+    """The attention of DeepSeek-V3.2 and GLM-5, for training, prefill and decode.
+
+    Args:
+        config: Its sizes.
+        indexer: Its indexer's, or None for a layer that takes another layer's `indices`.
+        dtype: The dtype to compute in. The default promotes the input with the parameters. The GPU
+            kernels take bfloat16 and float16.
+        param_dtype: The dtype of the parameters.
+        kernel_init: The initializer of the projections.
+        sharding: The mesh axes over which to split the parameters' `"heads"` and `"hidden"` axes.
+        deterministic_gradients: Whether to sum the keys' gradients in a fixed, slower order.
+        implementation: `"triton"` or `"xla"` for every op, or None for the fastest.
+        rngs: The random state for the parameters.
+
+    Raises:
+        TypeError: If a configuration, a dtype or `rngs` is of the wrong kind.
+        ValueError: If `sharding` or `implementation` is unknown, or if the indexer compresses or
+            has another `hidden_size` or `q_rank`.
+    """
+
+    def __init__(
+        self,
+        config: AttentionConfig,
+        indexer: IndexerConfig | None,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = DEFAULT_KERNEL_INIT,
+        sharding: Sharding | None = None,
+        deterministic_gradients: bool = False,
+        implementation: str | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config = fields.instance("config", config, AttentionConfig)
+        self.implementation = checks.one_of("implementation", implementation, IMPLEMENTATIONS)
+        # Not `deterministic`, which Flax's `eval()` and `train()` overwrite.
+        self.fixed_order = checks.flag("deterministic_gradients", deterministic_gradients)
+        make = Parameters(dtype, param_dtype, kernel_init, sharding, rngs)
+        self.cache_dtype = make.cache_dtype
+        hidden, heads, q_rank, kv_rank = (
+            config.hidden_size,
+            config.heads,
+            config.q_rank,
+            config.kv_rank,
+        )
+        key_dim = config.nope_dim + config.rope.channels
+        self.scale = key_dim**-0.5 if config.scale is None else config.scale
+        self.latent_dim = kv_rank + config.rope.channels
+
+        self.q_a_proj = make.linear(hidden, q_rank, ("hidden", None))
+        self.q_a_layernorm = make.norm(nnx.RMSNorm, q_rank, config.norm_epsilon)
+        self.q_b_proj = make.linear(q_rank, heads * key_dim, (None, "heads"))
+        self.kv_a_proj_with_mqa = make.linear(hidden, self.latent_dim, ("hidden", None))
+        self.kv_a_layernorm = make.norm(nnx.RMSNorm, kv_rank, config.norm_epsilon)
+        up_dim = config.nope_dim + config.value_dim
+        self.kv_b_proj = make.linear(kv_rank, heads * up_dim, (None, "heads"))
+        self.o_proj = make.linear(heads * config.value_dim, hidden, ("heads", "hidden"))
+        self.indexer: Indexer | None = nnx.data(None)
+        if indexer is not None:
+            _check_fit(fields.instance("indexer", indexer, IndexerConfig), config)
+            self.indexer = Indexer(indexer, implementation=implementation, **vars(make))
+
+    def init_cache(self, rows: Dim, length: Dim) -> Cache:
+        """Makes an empty cache.
+
+        Args:
+            rows: The number of sequences, or of pages.
+            length: The tokens in each. With `context_axis`, it counts those of one device.
+
+        Returns:
+            A dict with `"latents"`, `[rows, length, kv_rank + rope.channels]` in `dtype` or else
+            `param_dtype`. If the layer has an indexer, `"indexer"` holds that one's cache.
+
+        Raises:
+            TypeError: If a size is neither an integer nor symbolic.
+            ValueError: If a size is below 1.
+        """
+        latents = filled_cache(rows, length, jnp.zeros(self.latent_dim, self.cache_dtype))
+        if self.indexer is None:
+            return {"latents": latents}
+        return {"latents": latents, "indexer": self.indexer.init_cache(rows, length)}
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        positions: ArrayLike | None = None,
+        *,
+        cache: Cache | None = None,
+        page_table: ArrayLike | None = None,
+        starts: ArrayLike | None = None,
+        context_axis: Hashable = None,
+        indices: ArrayLike | None = None,
+        dense: bool = False,
+        with_loss: bool = False,
+    ) -> AttentionResult:
+        """Attends causally from each token of `x[B, T, hidden_size]`.
+
+        Args:
+            x: The layer's input, after its norm.
+            positions: Integers `[B, T]`: each token's place in its sequence, and negative for
+                padding. The default is `0..T-1`. Without a cache, a token starts a new sequence
+                unless its position is one more than that of the token before it. With one,
+                where several tokens claim a column, all but that of the longest run of consecutive
+                positions are padding. Here and in `starts`, `[1, T]` serves every row.
+            cache: From `init_cache`, or from the last call. The tokens are written to it at their
+                positions, and see all that it holds up to there. Row `b` belongs to sequence `b`.
+            page_table: Integers `[B, max_pages]`, to use the cache's rows as a pool of pages.
+            starts: Integers `[B, T]`, to keep several sequences in one row of the cache or of the
+                page table: the column where each token's sequence begins.
+            context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns.
+            indices: Integers `[B, T, k]`: another layer's selection, for a layer with no indexer.
+                Keys that a token does not see are left out.
+            dense: Whether to attend to every visible key, as the indexer's warm-up does.
+            with_loss: Whether to work out the indexer's loss, over the keys that were attended to.
+
+        Returns:
+            An `AttentionResult`, with the output, the chosen keys, the new cache and the loss.
+
+        Raises:
+            TypeError: If an array has the wrong dtype, or `cache` is not this layer's kind.
+            ValueError: If a shape does not fit, or the arguments do not go together. A cache needs
+                `positions`, and `page_table`, `starts` and `context_axis` need a cache. `with_loss`
+                needs an indexer and no cache. A layer with no indexer needs `indices` or `dense`,
+                and one with an indexer takes no `indices`.
+        """
+        x = checked_tokens("x", x, self.config.hidden_size)
+        dense, with_loss = checks.flag("dense", dense), checks.flag("with_loss", with_loss)
+        check_cache(cache, self.init_cache)
+        if with_loss and (cache is not None or self.indexer is None):
+            raise ValueError("with_loss must be False with a cache or with no indexer, got True")
+        indices = self._checked_indices(indices, x, dense)
+        placing: dict[str, Any] = {
+            "page_table": page_table,
+            "starts": starts,
+            "context_axis": context_axis,
+        }
+        layout = lay_out(x, positions, 1, cache and cache["latents"], **placing)
+
+        x = layout.without_padding(x)
+        q_latent = self.q_a_layernorm(project(self.q_a_proj, x))
+        key_up, value_up = self._up_projections(q_latent.dtype)
+        q, latents = self._queries(q_latent, key_up, layout), self._latents(x, layout)
+        if cache is not None:
+            latents = layout.write(cache["latents"], latents)
+            cache = cache | {"latents": latents}
+        loss = None
+        if self.indexer is not None:
+            selection = self.indexer._select(x, q_latent, layout, cache and cache["indexer"])
+            indices = selection.indices
+            cache = cache and cache | {"indexer": selection.cache}
+            loss = self._loss(selection, q, latents, dense) if with_loss else None
+
+        out = self._attend(q.astype(latents.dtype), latents, None if dense else indices, layout)
+        out = jax.lax.collapse(jnp.einsum("bthc,chv->bthv", out, value_up), 2)
+        return AttentionResult(project(self.o_proj, out), indices, cache, loss)
+
+    def _up_projections(self, dtype: DTypeLike) -> list[jax.Array]:
+        """They are applied to queries and outputs, so keys and values are never expanded."""
+        config = self.config
+        kernel = self.kv_b_proj.kernel[...].astype(dtype).reshape(config.kv_rank, config.heads, -1)
+        return jnp.split(kernel, [config.nope_dim], axis=-1)
+
+    def _queries(self, q_latent: jax.Array, key_up: jax.Array, layout: Layout) -> jax.Array:
+        config = self.config
+        q = project(self.q_b_proj, q_latent)
+        q = q.reshape(*q.shape[:2], config.heads, q.shape[2] // config.heads)
+        fixed, turning = jnp.split(q, [config.nope_dim], axis=-1)
+        absorbed = jnp.einsum("bthn,chn->bthc", fixed, key_up)
+        return jnp.concatenate([absorbed, config.rope(turning, layout.positions)], axis=-1)
+
+    def _latents(self, x: jax.Array, layout: Layout) -> jax.Array:
+        fixed, turning = jnp.split(project(self.kv_a_proj_with_mqa, x), [self.config.kv_rank], -1)
+        parts = self.kv_a_layernorm(fixed), self.config.rope(turning, layout.positions)
+        return jnp.concatenate(parts, axis=-1)
+
+    def _attend(
+        self, q: jax.Array, latents: jax.Array, indices: jax.Array | None, layout: Layout
+    ) -> jax.Array:
+        attend = _LatentAttention(
+            self.config.kv_rank, float(self.scale), self.fixed_order, self.implementation
+        )
+        if indices is None:
+            return over_windows(attend, q, latents, layout)
+        columns = indices if layout.first_column is None else indices - layout.first_column
+        columns = layout.visible(columns) if self.indexer is None else columns
+        return attend(q, latents, columns, layout)
+
+    def _loss(self, chosen: Selection, q: jax.Array, latents: jax.Array, dense: bool) -> jax.Array:
+        assert chosen.keys is not None
+        options: dict[str, Any] = {"indices": chosen.indices, "implementation": self.implementation}
+        if dense:
+            options = {"starts": chosen.starts, "ends": chosen.ends}
+        return indexer_loss(
+            chosen.q,
+            chosen.keys,
+            chosen.weights,
+            q,
+            latents[:, :, None],
+            scale=self.scale,
+            deterministic=self.fixed_order,
+            **options,
+        )
+
+    def _checked_indices(self, indices: Any, x: jax.Array, dense: bool) -> jax.Array | None:
+        if indices is None:
+            if self.indexer is None and not dense:
+                raise ValueError("indices must be given to a layer with no indexer, got None")
+            return None
+        if self.indexer is not None:
+            raise ValueError("indices must be None for a layer that has its own indexer")
+        indices = checks.integers("indices", indices)
+        if indices.shape[:-1] != x.shape[:2]:
+            batch, tokens, _ = x.shape
+            raise ValueError(f"indices must have shape [{batch}, {tokens}, k], got {indices.shape}")
+        return indices
+
+
+@dataclass(frozen=True)
+class _LatentAttention:
+    """`sparse_mla` with a layer's options, over the columns of a layout."""
+
+    value_dim: int
+    scale: float
+    deterministic: bool
+    implementation: str | None
+
+    def __call__(
+        self, q: jax.Array, latents: jax.Array, columns: jax.Array, layout: Layout
+    ) -> jax.Array:
+        out, lse = sparse_mla(q, *layout.by_slot(latents, columns), return_lse=True, **vars(self))
+        if layout.context_axis is None:
+            return out
+        return merge_attention(out, lse, axis_name=layout.context_axis)
+
+
+def _check_fit(indexer: IndexerConfig, attention: AttentionConfig) -> None:
+    needed = {"hidden_size": attention.hidden_size, "q_rank": attention.q_rank, "compression": 1}
+    for name, value in needed.items():
+        if (got := getattr(indexer, name)) != value:
+            raise ValueError(f"indexer.{name} must be {value} for this attention, got {got}")

@@ -1,0 +1,99 @@
+"""Makes parameters by Flax's conventions, and applies them under any sharding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jax_dsa._core import checks
+from jax_dsa.nnx._layers import fields
+
+type Sharding = Mapping[str, str | tuple[str, ...] | None]
+DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
+_AXES = ("hidden", "heads")
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The keywords that every layer takes."""
+
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    kernel_init: nnx.Initializer
+    sharding: Sharding | None
+    rngs: nnx.Rngs
+
+    def __post_init__(self) -> None:
+        fields.instance("rngs", self.rngs, nnx.Rngs)
+        for name, dtype in (("param_dtype", self.param_dtype), ("dtype", self.cache_dtype)):
+            if dtype is None or jnp.dtype(dtype) not in checks.FLOATS:
+                raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+        sharding = {} if self.sharding is None else self.sharding
+        if not isinstance(sharding, Mapping) or not all(
+            axis in _AXES and isinstance(mesh_axes, str | tuple | None)
+            for axis, mesh_axes in sharding.items()
+        ):
+            raise ValueError(f"sharding must map some of {_AXES} to mesh axes, got {self.sharding}")
+
+    @property
+    def cache_dtype(self) -> jnp.dtype:
+        return jnp.dtype(self.param_dtype if self.dtype is None else self.dtype)
+
+    def metadata(self, *axes: str | None) -> dict[str, Any]:
+        spec = tuple((self.sharding or {}).get(axis or "") for axis in axes)
+        return {"out_sharding": spec} if any(spec) else {}
+
+    def linear(
+        self, inputs: int, outputs: int, axes: tuple[str | None, str | None], *, wide: bool = False
+    ) -> nnx.Linear:
+        """A projection with no bias. A `wide` one leaves its result in float32."""
+        return nnx.Linear(
+            inputs,
+            outputs,
+            use_bias=False,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            kernel_init=self.kernel_init,
+            preferred_element_type=jnp.float32 if wide else None,
+            kernel_metadata=self.metadata(*axes),
+            rngs=self.rngs,
+        )
+
+    def norm[N: (nnx.RMSNorm, nnx.LayerNorm)](self, kind: type[N], width: int, epsilon: float) -> N:
+        return kind(
+            width,
+            epsilon=epsilon,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            use_fast_variance=False,
+            rngs=self.rngs,
+        )
+
+
+def project(linear: nnx.Linear, x: jax.Array) -> jax.Array:
+    return linear(x, out_sharding=product_sharding(x, linear.kernel[...]))
+
+
+def product_sharding(x: jax.Array, kernel: jax.Array) -> NamedSharding | None:
+    """Under explicit axes, rows stay in place, and columns follow the kernel's if they can."""
+    own, kernels = jax.typeof(x).sharding, jax.typeof(kernel).sharding
+    mesh = own.mesh if own.mesh.explicit_axes else kernels.mesh
+    if not mesh.explicit_axes:
+        return None
+    rows, columns = tuple(own.spec)[:-1], kernels.spec[1]
+    is_free = set(jax.tree.leaves(columns)).isdisjoint(jax.tree.leaves(rows))
+    return NamedSharding(mesh, P(*rows, columns if is_free else None))
+
+
+def with_whole_rows(x: jax.Array) -> jax.Array:
+    """Under explicit axes, gathers `x[B, T, ...]` along all but its batch axis."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return x
+    return jax.reshard(x, sharding.update(spec=P(sharding.spec[0])))

@@ -1,0 +1,51 @@
+"""Which calls attention's Triton kernels take. The backward pass's are in `matmuls`."""
+
+from typing import Any
+
+import jax
+
+from jax_dsa._core.dims import is_symbolic_dim
+from jax_dsa._formats.slots import symbolic_slots
+from jax_dsa.kernels.common.limits import unfit_vectors
+from jax_dsa.kernels.common.toolchain import require_triton
+
+WIDEST = 1024  # The channels of a key and its value together, each padded to a power of two.
+
+
+def forward(**call: Any) -> dict[str, jax.Array]:
+    require_triton()
+    from jax_dsa.kernels.attention.online_softmax import attention
+
+    return attention(**call)
+
+
+def forward_refusal(
+    *, q: jax.Array, values: jax.Array | None, value_dim: int, **call: Any
+) -> str | None:
+    """bfloat16 or float16, with values of up to 512 channels and up to 512 more in a key."""
+    if reason := backward_refusal(q=q, value_dim=value_dim, **call):
+        return reason
+    value_tile, key_tile = channel_tiles(q.shape[-1], value_dim, is_latent=values is None)
+    if value_tile + key_tile > WIDEST or value_tile > WIDEST // 2:
+        return (
+            f"it takes {WIDEST // 2} channels in a value and as many more in a key, "
+            f"got {value_dim} and {q.shape[-1]}"
+        )
+    return None
+
+
+def backward_refusal(*, q: jax.Array, indices: jax.Array, value_dim: int, **_: Any) -> str | None:
+    """bfloat16 or float16."""
+    if is_symbolic_dim(value_dim):
+        return f"the values must have static channels, got {value_dim}"
+    return unfit_vectors("q", q) or symbolic_slots(indices)
+
+
+def channel_tiles(channels: int, value_dim: int, is_latent: bool) -> tuple[int, int]:
+    """A latent is read once: as a value tile, which is scored too, and a tile of what is left."""
+
+    def covering(size: int) -> int:
+        return max(1 << (size - 1).bit_length(), 16)
+
+    left = channels - covering(value_dim) if is_latent else channels
+    return covering(value_dim), covering(left) if left > 0 else 0

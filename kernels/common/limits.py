@@ -1,0 +1,14 @@
+"""Refusals that the kernels of several ops share. This module does not import Triton."""
+
+import jax
+
+from jax_dsa._core.dims import is_symbolic_dim
+
+
+def unfit_vectors(name: str, vectors: jax.Array) -> str | None:
+    """Refuses vectors `[B, T, ..., D]` that cannot be tiled for the tensor cores."""
+    if vectors.dtype.itemsize != 2:
+        return f"{name} must be bfloat16 or float16, got {vectors.dtype}"
+    if any(map(is_symbolic_dim, vectors.shape[2:])):
+        return f"{name} must have static heads and channels, got {vectors.shape[2:]}"
+    return None

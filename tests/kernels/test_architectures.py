@@ -1,0 +1,139 @@
+"""Every Triton kernel compiles for each chip at its largest sizes, and fits its shared memory."""
+
+import functools
+import importlib
+import pkgutil
+import re
+import subprocess
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_dsa
+from jax_dsa import Candidates, PagedKeys, kernels
+from jax_dsa._core import gpu
+
+pytestmark = pytest.mark.architectures
+
+# The most that one block may have, by compute capability.
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+TRITON = {"implementation": "triton"}
+BF16, F32 = jnp.bfloat16, jnp.float32
+
+
+def array(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def vectors(format, *shape):
+    quantize = {"fp8": jax_dsa.quantize_fp8, "fp4": jax_dsa.quantize_fp4}.get(format)
+    return jax.eval_shape(quantize, array(*shape)) if quantize else array(*shape, dtype=format)
+
+
+def top_k():
+    return partial(jax_dsa.top_k, k=4096, **TRITON), array(64, 65536, dtype=F32)
+
+
+def dense_scores(format):
+    operands = vectors(format, 64, 128, 128), vectors(format, 4096, 128), array(64, 128)
+    return partial(jax_dsa.indexer_scores, **TRITON), *operands
+
+
+def paged_scores(q_format, key_format, queries=4):
+    keys = PagedKeys(vectors(key_format, 64, 64, 128), array(64, dtype=jnp.int32))
+    operands = vectors(q_format, queries, 128, 128), keys, array(queries, 128)
+    return partial(jax_dsa.indexer_scores, ends=99, **TRITON), *operands
+
+
+def candidates():
+    def select(q, keys, weights, blocks):
+        return jax_dsa.indexer_top_k(
+            q, keys, weights, 4096, candidates=Candidates(blocks, 8, origins=blocks[:, 0]), **TRITON
+        )
+
+    return select, array(4, 128, 128), array(4096, 128), array(4, 128), array(4, 9, dtype=jnp.int32)
+
+
+def attention(channels, value_dim, is_latent):
+    def total(q, k, v, indices):
+        if is_latent:
+            return jax_dsa.sparse_mla(q, k[:, 0], indices, value_dim=value_dim, **TRITON).sum()
+        return jax_dsa.sparse_attention(q, k, v, indices, **TRITON).sum()
+
+    operands = array(1, 128, channels), array(99, 1, channels), array(99, 1, value_dim)
+    return jax.grad(total, (0, 1, 2)), *operands, array(1, 16384, dtype=jnp.int32)
+
+
+def loss(heads, channels, deterministic=False):
+    def total(*operands):
+        return jax_dsa.indexer_loss(*operands, deterministic=deterministic, **TRITON).sum()
+
+    indexer = array(8, heads, channels), array(99, channels), array(8, heads)
+    attended = array(8, 128, 576), array(99, 1, 576), array(8, 256, dtype=jnp.int32)
+    return jax.grad(total, (0, 1, 2)), *indexer, *attended
+
+
+def gate():
+    def route(logits, bias):
+        return jax_dsa.moe_gate(logits, 64, bias=bias, num_groups=32, top_groups=16, **TRITON)
+
+    return route, array(4096, 1024, dtype=F32), array(1024, dtype=F32)
+
+
+def largest_calls(capability):
+    """The largest call for each choice of tiles that a launcher makes."""
+    yield from (top_k(), candidates(), gate())
+    yield from map(dense_scores, ["fp8", BF16, F32])
+    yield from (paged_scores(format, format) for format in (BF16, F32))
+    if capability >= 89:
+        yield from (paged_scores(format, "fp4") for format in ("fp4", BF16, F32))
+        yield from (paged_scores("fp8", "fp8"), paged_scores("fp4", "fp4", queries=128))
+    yield from (attention(1024, 512, True), attention(768, 512, True), attention(256, 256, True))
+    yield from (attention(512, 512, False), attention(128, 128, False))
+    yield from (loss(heads, channels) for heads in (64, 128) for channels in (128, 256))
+    yield loss(128, 256, deterministic=True)
+
+
+@functools.cache
+def kernel_names():
+    """The Triton functions that are launched, and not just called by others."""
+    modules = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
+    members = (x for each in modules for x in vars(importlib.import_module(each.name)).values())
+    return {x.__name__ for x in members if "tl.program_id" in getattr(x, "src", "")}
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """What jax-triton compiles from here on."""
+    from jax_triton import triton_lib
+
+    results, compile = [], triton_lib.compile_ttir_inplace
+
+    def record(*arguments):
+        results.append(compile(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    jax.clear_caches()
+    return results
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_fits_the_chip(capability, compiled, monkeypatch, tmp_path):
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    monkeypatch.setattr(gpu, "_ASSUMED_CAPABILITY", capability)
+    for call, *operands in largest_calls(capability):
+        jax.jit(call).trace(*operands).lower(lowering_platforms=("cuda",))
+
+    needs_fp8 = {"unpack_vectors"} if capability < 89 else set()
+    assert {each.name for each in compiled} >= kernel_names() - needs_fp8
+    sizes = [(each.name, each.shared_mem_bytes) for each in compiled]
+    assert [each for each in sizes if each[1] > SHARED_BYTES[capability]] == []
+    for each in compiled:  # The assembler knows which instructions a chip and a PTX version have.
+        (tmp_path / "kernel.ptx").write_text(each.binary)
+        target = re.search(rf"\.target (sm_{capability}a?)\b", each.binary)[1]
+        command = [get_ptxas(capability).path, "-O0", f"-arch={target}", "kernel.ptx"]
+        subprocess.run(command, cwd=tmp_path, check=True)

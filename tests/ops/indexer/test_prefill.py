@@ -1,0 +1,136 @@
+"""The CUDA indexer gives the bits of the Triton scorer, and the oracle's choice among them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jax_dsa
+from jax_dsa import Quantized, quantize_fp8
+from jax_dsa._core.gpu import multiprocessors
+from tests.support import inputs, oracle, paging, programs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+models = pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 512)])
+
+FUSED = "jax_dsa_indexer_top_k_v1"
+KEYS = 6001
+triton_scores = jax.jit(partial(jax_dsa.indexer_scores, implementation="triton"))
+native_scores = jax.jit(partial(jax_dsa.indexer_scores, implementation="native"))
+
+
+def full_rows(heads):
+    """Two entries of queries that just about fill the GPU, with a ragged last task."""
+    return 2, multiprocessors() // 2 * (256 // heads) - 1
+
+
+def random_operands(rows, keys, heads):
+    rng = np.random.default_rng(0)
+    q, keys = (
+        jax.tree.map(np.array, jax.jit(quantize_fp8)(rng.standard_normal(shape, np.float32)))
+        for shape in [(*rows, heads, 128), (rows[0], keys, 128)]
+    )
+    return q, keys, rng.standard_normal((*rows, heads), np.float32)
+
+
+def fused(k, operands, **options):
+    static = {name: options.pop(name) for name in ("order", "memory_budget") if name in options}
+    select = jax.jit(lambda *x, **rest: jax_dsa.indexer_top_k(*x, k, **static, **rest))
+    lowered = select.lower(*operands, **options)
+    assert FUSED in programs.kernel_targets(lowered.as_text())
+    return lowered.compile()(*operands, **options)
+
+
+def assert_same_bits(actual, expected):
+    assert_array_equal(np.asarray(actual).view(np.int32), np.asarray(expected).view(np.int32))
+
+
+@models
+def test_scores_have_the_bits_of_triton(heads, k):
+    rows = full_rows(heads)
+    operands = random_operands(rows, KEYS, heads)
+    operands[1].values[0, 70, 3], operands[1].scales[1, -1] = np.nan, np.nan
+    window = inputs.windows(np.random.default_rng(1), rows, KEYS)
+    assert_same_bits(native_scores(*operands, **window), triton_scores(*operands, **window))
+
+
+@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize(("rows", "keys"), [(1, 1), (7, 63), (9, 129), (33, 1000)])
+def test_scores_are_exact(heads, rows, keys):
+    operands = inputs.exact_indexer((2, rows), (2, keys), heads, 128)
+    window = inputs.windows(np.random.default_rng(0), (2, rows), keys)
+    assert_array_equal(
+        native_scores(*operands, **window), oracle.indexer_scores(*operands, **window)
+    )
+
+
+@models
+@pytest.mark.parametrize("distribution", inputs.DISTRIBUTIONS)
+def test_fused_selection_from_any_scores(heads, k, distribution):
+    """All keys are one vector, so their scales set the distribution, and its sign by query."""
+    rows = full_rows(heads)
+    q, keys, weights = inputs.exact_indexer(rows, (2, 1), heads, 128)
+    scales = np.ascontiguousarray(inputs.scores(distribution, (2, KEYS)))[..., None]
+    operands = q, Quantized(keys.values.repeat(KEYS, 1), scales), weights
+    window = inputs.windows(np.random.default_rng(0), rows, KEYS)
+    expected = oracle.top_k(native_scores(*operands, **window), k, order="index", **window)
+    oracle.assert_same_selection(fused(k, operands, **window), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "k", "order"), [(64, 1, "index"), (64, 1000, "score"), (32, 129, "score")]
+)
+def test_fused_selection_with_offsets_in_both_orders(heads, k, order):
+    rows, rng = full_rows(heads), np.random.default_rng(0)
+    operands, window = random_operands(rows, KEYS, heads), inputs.windows(rng, rows, KEYS)
+    options = window | {"order": order, "offsets": rng.integers(-9, 9, rows, np.int32)}
+    expected = oracle.top_k(native_scores(*operands, **window), k, **options)
+    oracle.assert_same_selection(fused(k, operands, **options), expected)
+
+
+@pytest.mark.parametrize(("heads", "k", "page_size"), [(64, 2048, 64), (32, 512, 256)])
+def test_pages_score_as_dense_keys_and_absent_ones_are_never_chosen(heads, k, page_size):
+    rows, count = full_rows(heads), 19 * 256
+    q, keys, weights = random_operands(rows, count, heads)
+    pages = paging.paged(keys, page_size, absent=0.2)
+    window = inputs.windows(np.random.default_rng(0), rows, count)
+    table = pages.page_table.repeat(page_size, 1)[:, None]
+    present = (table >= 0) & (table < len(pages.pool.values))
+    scores = np.where(present, native_scores(q, keys, weights, **window), -np.float32("inf"))
+    assert_same_bits(native_scores(q, pages, weights, **window), scores)
+
+    values, indices = oracle.top_k(scores, k, order="score", **window)
+    expected = values, np.where(values == -np.inf, -1, indices)
+    oracle.assert_same_selection(fused(k, (q, pages, weights), order="score", **window), expected)
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_few_queries_are_scored_in_chunks(is_paged):
+    q, keys, weights = inputs.exact_indexer((3, 21), (3, 640), 32, 128)
+    keys = paging.paged(keys, 64, absent=0.2) if is_paged else keys
+    window = inputs.windows(np.random.default_rng(0), (3, 21), 640)
+    select = partial(jax_dsa.indexer_top_k, memory_budget=300_000)
+    targets = programs.gpu_targets(partial(select, k=99, **window), q, keys, weights)
+    assert {"jax_dsa_indexer_scores_v1", "jax_dsa_top_k_v1"} <= targets
+    paging.assert_selects(select, (q, keys, weights), 99, order="index", **window)
+
+
+def test_fp4_is_fused_where_its_scales_allow_and_exact_elsewhere():
+    rows, rng = full_rows(32), np.random.default_rng(0)
+    q, keys, weights = inputs.exact_indexer(rows, (2, 1500), 32, 128, ("fp4", "fp4"))
+    q.scales.view(np.uint8)[0, ::7, 3, 1] = 90
+    keys.scales.view(np.uint8)[1, 700, 2] = 90
+    options = inputs.windows(rng, rows, 1500)
+    expected = oracle.top_k(triton_scores(q, keys, weights, **options), 64, **options)
+    oracle.assert_same_selection(fused(64, (q, keys, weights), order="score", **options), expected)
+
+
+def test_scores_past_32_bits():
+    q, _, weights = inputs.exact_indexer((2049,), (1,), 32, 128)
+    keys = jax.jit(lambda: quantize_fp8(jax.random.normal(jax.random.key(0), (2**20, 128))))()
+    last_q, last_weights = jax.tree.map(lambda x: x[-1:], (q, weights))
+    last_row = jax.jit(lambda *operands: native_scores(*operands)[-1:])(q, keys, weights)
+    assert jnp.array_equal(last_row, native_scores(last_q, keys, last_weights))
