@@ -1,6 +1,7 @@
 """Imports point one way: nnx -> _ops -> kernels, ffi -> _formats -> _core."""
 
 import ast
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,12 @@ def test_an_op_has_one_name_everywhere():
         return {each.parent.name for each in (ROOT / path).glob("*/__init__.py")}
 
     assert folders("jax_dsa/_ops") == folders("tests/ops") >= folders("kernels") - {"common"}
+
+
+def test_the_wheel_holds_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    modules = (x for top in ("jax_dsa", "kernels", "ffi") for x in (ROOT / top).rglob("*.py"))
+    found = {".".join(module.parent.relative_to(ROOT).parts) for module in modules}
+    assert {name.removeprefix("jax_dsa.") for name in listed} == {
+        name.removeprefix("jax_dsa.") for name in found
+    }
