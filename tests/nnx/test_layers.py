@@ -11,7 +11,8 @@ import pytest
 from flax import linen, nnx
 
 import jax_dsa
-from jax_dsa.nnx import PRESETS, Indexer, Rope, Router, RouterConfig, SparseAttention, _dense
+from jax_dsa.nnx import PRESETS, Indexer, Rope, Router, RouterConfig, SparseAttention
+from jax_dsa.nnx._layers import dense as dense_turns
 from tests.support import layers
 from tests.support.layers import (
     ATTENTION,
@@ -189,7 +190,7 @@ def test_dense_attention_in_turns(monkeypatch):
         return jax.jit(run)(X)
 
     whole = out_and_gradient()
-    monkeypatch.setattr(_dense, "DEFAULT_MEMORY_BUDGET", 2 * T * T)  # Four uneven turns.
+    monkeypatch.setattr(dense_turns, "DEFAULT_MEMORY_BUDGET", 2 * T * T)  # Four uneven turns.
     assert_close(out_and_gradient(), whole)
 
 
