@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.compute_on import compute_on
-from jax.memory import Space
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_dsa
@@ -133,7 +132,7 @@ def test_backward_passes_may_overlap():
         return jax.grad(lambda *x: attend(*x, indices).astype(F32).sum(), (0, 1))(q, kv)
 
     def on_stream(number, *operands):
-        place = {"compute_type": f"gpu_stream:{number}", "out_memory_spaces": Space.Device}
+        place = {"compute_type": f"gpu_stream:{number}", "out_memory_spaces": jax.memory.Space.Device}
         return compute_on(gradients, **place)(*operands)
 
     calls = jax.device_put(list(zip(q, kv, indices, strict=True)))
