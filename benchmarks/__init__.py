@@ -1,1 +1,1 @@
-"""Times jax_dsa beside its peers. See docs/benchmarks.md."""
+"""Times jax_dsa beside its peers. See docs/performance/benchmarks.md."""

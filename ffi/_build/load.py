@@ -21,10 +21,15 @@ _registered: set[tuple[str, str, tuple[str, ...]]] = set()
 def register(platform: str | None = None) -> None:
     """Registers the native handlers, for a process that only loads an exported function.
 
-    Tracing a call does this by itself. Libraries that are not in the cache are compiled.
+    Lowering a call does this by itself. Libraries that are not in the cache are compiled.
 
     Args:
         platform: "cpu" or "cuda". By default, the CPU and any NVIDIA GPU that JAX sees.
+
+    Raises:
+        ValueError: `platform` is another name.
+        RuntimeError: A library is neither cached nor can be compiled, or `platform` is "cuda" and
+            JAX sees no GPU.
     """
     if platform not in (None, *_XLA_PLATFORMS):
         raise ValueError(f"platform must be 'cpu', 'cuda' or None, got {platform!r}")

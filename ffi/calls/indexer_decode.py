@@ -23,7 +23,7 @@ _RUN = 8  # The fewest neighbouring keys that the kernel copies at once.
 
 def refusal(*, q: Any, keys: Any, candidates: Candidates | None, **_: Any) -> str | None:
     """A decode step (up to 8 queries for each sequence), or candidates with no origins. FP8 or FP4
-    with 32 or 64 heads of 128 channels, and keys no wider than the queries. Pages and blocks of a
+    with 32 or 64 heads of 128 channels, but not FP4 queries on FP8 keys. Pages and blocks of a
     power of two from 8, or a multiple of 8 dense keys.
     """
     vectors, (entries, rows, heads, channels) = stored(keys), q.shape

@@ -84,6 +84,7 @@ def test_the_cpu_gets_the_reference():
         (4096, 64, 5000, set()),
     ],
 )
+@pytest.mark.quick
 def test_a_gpu_gets_the_fastest_kernels_that_take_the_call(queries, heads, k, expected):
     if not expected & {FUSED, SCORER}:
         pytest.importorskip("jax_triton")

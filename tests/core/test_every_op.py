@@ -61,6 +61,7 @@ def test_gradients_of_sharded_rows_need_no_jit(name):
 
 
 @calls
+@pytest.mark.quick
 def test_a_symbolic_export_runs(name):
     run, axes = every_op.call(name)
     operands = every_op.operands(axes)

@@ -49,6 +49,7 @@ def test_the_indexer_needs_no_collective(implementation, mode):
 
 @modes
 @pytest.mark.implementations("xla", "triton")
+@pytest.mark.quick
 def test_the_gradient_of_replicated_keys_is_summed(implementation, mode):
     operands = q, keys, weights = inputs.exact_indexer((2, 8), (40,), formats=(jnp.float32,) * 2)
     scores = partial(jax_dsa.indexer_scores, implementation=implementation)

@@ -29,6 +29,7 @@ def vectors(dtype):
     ("quantize", "code", "block"),
     [(quantize_fp8, ml_dtypes.float8_e4m3fn, 64), (quantize_fp4, ml_dtypes.float4_e2m1fn, 32)],
 )
+@pytest.mark.quick
 def test_scales_round_up_and_values_to_nearest_even(quantize, code, block, dtype):
     x = vectors(dtype)
     blocks = x.astype(np.float64).reshape(len(x), -1, block)

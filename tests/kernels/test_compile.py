@@ -55,6 +55,7 @@ def test_pages_and_candidates(queries, format):
 
 
 @pytest.mark.parametrize(("queries", "is_latent"), [("t", True), ("1", False)])
+@pytest.mark.quick
 def test_attention_and_the_loss_both_ways(queries, is_latent):
     def total(q, kv, indices):
         options = {"indices": indices, "implementation": "triton"}

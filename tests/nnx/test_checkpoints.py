@@ -87,6 +87,7 @@ def test_variables_keep_their_names():
 
 
 @pytest.mark.parametrize("given", [".", "model.safetensors.index.json"])
+@pytest.mark.quick
 def test_shards_fill_an_abstract_sharded_layer_and_others_may_be_absent(tmp_path, given):
     tensors = published(LAYER)
     files = {name: f"part-{i % 3}.safetensors" for i, name in enumerate(tensors)}

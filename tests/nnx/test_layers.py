@@ -68,6 +68,7 @@ def test_published_rotations(name):
 
 
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.quick
 def test_packed_and_padded_sequences_follow_the_formulas(dense):
     layer = build(SparseAttention, ATTENTION, PLAIN)
     result = call(layer, poisoned(X), PACKED, dense=dense, with_loss=True)
@@ -84,6 +85,7 @@ def test_packed_and_padded_sequences_follow_the_formulas(dense):
     assert (result.indices[padding] == -1).all()
 
 
+@pytest.mark.quick
 def test_compressed_keys_follow_the_formulas():
     indexer = build(Indexer, replace(COMPRESSED, quantization=None))
     chosen = call(indexer, poisoned(X), poisoned(Q_LATENT), PACKED)
@@ -228,6 +230,7 @@ def test_dtypes_follow_flax(x_dtype, dtype, param_dtype, expected, x64):
     assert dtypes == [{expected}, {param_dtype}, {"float32"}]
 
 
+@pytest.mark.quick
 def test_routers():
     router = build(Router, ROUTER)
     scores = np.sqrt(np.logaddexp(X.astype(np.float64) @ np.asarray(router.kernel[...]), 0))
@@ -244,6 +247,7 @@ def test_routers():
         assert list(d_layer) == ["kernel"] and d_layer["kernel"][...].any()
 
 
+@pytest.mark.quick
 def test_linen():
     class Block(linen.Module):
         @linen.compact

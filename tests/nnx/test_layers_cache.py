@@ -158,6 +158,7 @@ def test_packed_sequences_share_a_plain_row():
     assert_close(result.out.reshape(X.shape), call(layer, X).out)
 
 
+@pytest.mark.quick
 def test_dense_attention_from_pages():
     layer = build(SparseAttention, ATTENTION, replace(INDEXER, k=T))
     placing = {"cache": stale(layer.init_cache(9, 8)), "page_table": PAGES}

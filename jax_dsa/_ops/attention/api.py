@@ -31,7 +31,7 @@ def sparse_mla(
     """Latent attention over chosen keys: all heads share one vector for each key.
 
     Args:
-        q: `[..., T, H, D]`: float32, bfloat16 or float16. The kernels take the last two.
+        q: `[..., T, H, D]`: float32, bfloat16 or float16. No kernel takes float32.
         kv: `[..., N, D]`, of the same dtype. Its batch axes broadcast with no copy.
         indices: Integers `[..., T, k]`. One that is negative or at least `N` means no key, anywhere
             in a row. A repeated one counts each time.
@@ -40,7 +40,7 @@ def sparse_mla(
         sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
         return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
         deterministic: Whether the gradients of keys and values are summed in a fixed order, which
-            is slower. Everything else is always bit-reproducible.
+            is slower. All else repeats bit for bit whenever the call does.
         memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
         implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
 
@@ -86,7 +86,7 @@ def sparse_attention(
     """Grouped-query attention over chosen keys. All heads of a query read the same `indices`.
 
     Args:
-        q: `[..., T, H, D]`: float32, bfloat16 or float16. The kernels take the last two.
+        q: `[..., T, H, D]`: float32, bfloat16 or float16. No kernel takes float32.
         k: `[..., N, G, D]`, of the same dtype, where `G` divides `H`. Consecutive heads share a
             group. Its batch axes broadcast with no copy.
         v: `[..., N, G, V]`, likewise.
@@ -96,7 +96,7 @@ def sparse_attention(
         sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
         return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
         deterministic: Whether the gradients of keys and values are summed in a fixed order, which
-            is slower. Everything else is always bit-reproducible.
+            is slower. All else repeats bit for bit whenever the call does.
         memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
         implementation: `"triton"`, `"xla"`, or None for the fastest.
 

@@ -23,8 +23,8 @@ _BOTH = frozenset({"scores", "indices"})
 
 def refusal(*, q: Any, keys: Any, k: int, memory_budget: int, **call: Any) -> str | None:
     """Static shapes with enough queries to fill the GPU, and no candidates. Heads of 128 channels:
-    64 with `k` up to 2048, or 32 with `k` up to 512. FP8 as for `hopper_prefill`, or quantized
-    queries on FP4 keys if an FP8 copy of both fits the memory budget.
+    64 with `k` up to 2048, or 32 with `k` up to 512. FP8 on dense keys or pages of a power of
+    two from 64, or quantized queries on FP4 keys if an FP8 copy of both fits the memory budget.
     """
     if not is_fp4(stored(keys)):
         return hopper.refusal(q=q, keys=keys, **call) or hopper.fusing_refusal(q, k)

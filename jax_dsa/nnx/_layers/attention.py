@@ -49,8 +49,8 @@ class SparseAttention(nnx.Module):
     """The attention of DeepSeek-V3.2 and GLM-5, for training, prefill and decode.
 
     Args:
-        config: Its sizes.
-        indexer: Its indexer's, or None for a layer that takes another layer's `indices`.
+        config: The layer's sizes.
+        indexer: The indexer's config, or None for a layer that takes another layer's `indices`.
         dtype: The dtype to compute in. The default promotes the input with the parameters. The GPU
             kernels take bfloat16 and float16.
         param_dtype: The dtype of the parameters.

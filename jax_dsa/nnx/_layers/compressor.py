@@ -18,10 +18,10 @@ class CompressorSizes:
 
     Attributes:
         hidden_size: The width of a token.
-        width: That of an entry.
+        width: The channels of an entry.
         group: The tokens that one entry stands for.
         overlap: Whether an entry also pools the group before its own.
-        norm_epsilon: That of the entries' norm.
+        norm_epsilon: The epsilon of the entries' norm.
     """
 
     hidden_size: int

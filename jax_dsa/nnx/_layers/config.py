@@ -24,7 +24,7 @@ class IndexerConfig:
         hadamard: Whether to spread outliers over the channels before quantizing.
         quantization: `"fp8"`, `"fp4"`, or None to score in the layer's dtype.
         compression: The tokens that one key stands for. Above 1, keys are pooled as in DeepSeek-V4.
-        norm_epsilon: That of the keys' norm.
+        norm_epsilon: The epsilon of the keys' norm.
 
     Raises:
         TypeError: If a field has the wrong type.
@@ -71,7 +71,7 @@ class AttentionConfig:
         value_dim: The channels of a head's value.
         rope: The rotation of the other channels, whose number it gives.
         scale: The factor on the logits. The default is `(nope_dim + rope.channels) ** -0.5`.
-        norm_epsilon: That of the latents' norms.
+        norm_epsilon: The epsilon of the latents' norms.
 
     Raises:
         TypeError: If a field has the wrong type.
@@ -142,9 +142,9 @@ class LayerConfig:
     """The parts of one layer of a model, with None for those that it lacks.
 
     Attributes:
-        attention: That of its `SparseAttention`. It is None in DeepSeek-V4.
-        indexer: That of its `Indexer`. It is None if the layer shares a selection, or makes none.
-        router: That of its `Router`. It is None if the layer has no experts.
+        attention: The config of its `SparseAttention`. It is None in DeepSeek-V4.
+        indexer: The config of its `Indexer`. It is None if the layer selects no keys itself.
+        router: The config of its `Router`. It is None if the layer has no experts.
     """
 
     attention: AttentionConfig | None

@@ -55,7 +55,7 @@ class Indexer(nnx.Module):
     """Chooses the keys that each token attends to. No gradient reaches its inputs.
 
     Args:
-        config: Its sizes and formats.
+        config: The indexer's sizes and formats.
         dtype: The dtype to compute in. The default promotes the input with the parameters.
         param_dtype: The dtype of the parameters.
         kernel_init: The initializer of the projections.

@@ -24,10 +24,10 @@ class Router(nnx.Module):
 
     Beside its `kernel[hidden_size, experts]`, it holds the float32 selection `bias[experts]` or the
     int32 table `tid2eid[hash_vocabulary, k]`. No gradient trains those, so they are
-    `nnx.BatchStat`s. A new table deals the experts out in turn.
+    `nnx.BatchStat`s. A new table assigns the experts round-robin.
 
     Args:
-        config: Its sizes and its way of routing.
+        config: The router's sizes and its way of routing.
         dtype: The dtype of the projection's operands. The default promotes the input with the
             kernel. The logits are always float32.
         param_dtype: The dtype of the kernel.

@@ -132,7 +132,10 @@ def test_backward_passes_may_overlap():
         return jax.grad(lambda *x: attend(*x, indices).astype(F32).sum(), (0, 1))(q, kv)
 
     def on_stream(number, *operands):
-        place = {"compute_type": f"gpu_stream:{number}", "out_memory_spaces": jax.memory.Space.Device}
+        place = {
+            "compute_type": f"gpu_stream:{number}",
+            "out_memory_spaces": jax.memory.Space.Device,
+        }
         return compute_on(gradients, **place)(*operands)
 
     calls = jax.device_put(list(zip(q, kv, indices, strict=True)))
@@ -178,6 +181,7 @@ def test_chunks_and_shared_keys(implementation, deterministic):
 
 
 @on_reference
+@pytest.mark.quick
 def test_float32(implementation):
     assert_mla(implementation, (2, 5), (2, 20), 4, 9, F32, 32, 16)
 

@@ -189,6 +189,7 @@ def test_scores_past_32_bits(scores_of, rows):
 
 
 @selectors
+@pytest.mark.quick
 def test_compressed_keys_stay_causal(select):
     q, keys = np.ones((8, 4, 64), np.float32), np.array([[1], [2]], np.float32).repeat(64, 1)
     ends = jax_dsa.causal_ends(np.arange(8), compression=4)

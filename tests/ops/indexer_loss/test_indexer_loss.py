@@ -85,6 +85,7 @@ def test_sparse_leaks_nothing_through_padding(implementation):
 
 
 @pytest.mark.parametrize("operand", range(3))
+@pytest.mark.quick
 def test_sparse_gives_each_gradient_alone(implementation, operand):
     operands, indices = operands_of(5, 60, jnp.float16), ragged_indices((2, 5), 140, 60)
 

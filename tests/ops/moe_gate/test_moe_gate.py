@@ -153,6 +153,7 @@ def test_renormalize_overrides_the_default(implementation, activation):
     check(implementation, logits, 3, activation=activation, renormalize=activation == "softmax")
 
 
+@pytest.mark.quick
 def test_ties_and_nan(implementation):
     logits = np.zeros((4, 70), np.float32)
     logits[1, [69, 40, 8]] = 1

@@ -87,6 +87,7 @@ def test_large_k_and_long_rows(top_k, columns, k, dtype):
         ([1, 2], 3, {"offsets": 10}, [10, 11, -1]),
     ],
 )
+@pytest.mark.quick
 def test_small_cases(top_k, scores, k, options, expected):
     assert top_k(floats(scores), k, order="index", **options)[1].tolist() == expected
 
