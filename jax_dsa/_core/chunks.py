@@ -102,8 +102,13 @@ def even_size(total: Dim, most: Dim) -> Dim:
 
 def map_chunks[R](f: Callable[[Any, Span], R], row_operands: Any, row_bytes: Dim, budget: int) -> R:
     """Applies `f(chunk, batch_span)` to chunks of operands `[B, T, ...]`, and joins the results."""
+    entries, rows = jax.tree.leaves(row_operands)[0].shape[:2]
+    return map_spans(f, row_operands, chunk_sizes(entries, rows, row_bytes, budget))
+
+
+def map_spans[R](f: Callable[[Any, Span], R], row_operands: Any, sizes: tuple[Dim, Dim]) -> R:
+    """`map_chunks`, for chunks of so many batch entries and rows."""
     totals = jax.tree.leaves(row_operands)[0].shape[:2]
-    sizes = chunk_sizes(totals[0], totals[1], row_bytes, budget)
     first = [Span(jnp.int32(0), size, 0) for size in sizes]
     if sizes == totals:
         return f(row_operands, first[0])

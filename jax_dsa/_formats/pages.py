@@ -29,7 +29,8 @@ class PagedKeys:
     no key if that entry is negative or past the pool. A pool of plain floats is differentiable.
 
     Attributes:
-        pool: `[pages, page_size, D]`: `Quantized`, or float32, bfloat16 or float16.
+        pool: `[pages, page_size, D]`: `Quantized`, or float32, bfloat16 or float16. For
+            `sparse_attention`, it is `[pages, page_size, G, D]`.
         page_table: Integers `[..., max_pages]`.
     """
 
@@ -39,8 +40,8 @@ class PagedKeys:
     @property
     def shape(self) -> Shape:
         """The shape `[..., max_pages * page_size, D]` of the keys that this stands for."""
-        (*batch, max_pages), (_, page_size, channels) = self.page_table.shape, self.pool.shape
-        return (*batch, max_pages * page_size, channels)
+        (*batch, max_pages), (_, page_size, *vector) = self.page_table.shape, self.pool.shape
+        return (*batch, max_pages * page_size, *vector)
 
 
 jax.export.register_pytree_node_serialization(
@@ -59,8 +60,9 @@ def write_keys[Pool: (Quantized, jax.Array)](
     Plain floats are differentiable.
 
     Args:
-        pool: `[pages, page_size, D]`: `Quantized`, or float32, bfloat16 or float16.
-        keys: `[..., D]`, in the pool's format.
+        pool: `[pages, page_size, D]`, or `[pages, page_size, G, D]` for grouped heads: `Quantized`,
+            or float32, bfloat16 or float16.
+        keys: `[..., D]` or `[..., G, D]`, in the pool's format.
         slots: Integers `[...]`, each `page * page_size + offset`. Those that are negative or past
             the pool are dropped. The others must differ from each other.
         implementation: `"xla"` or None.
@@ -72,17 +74,17 @@ def write_keys[Pool: (Quantized, jax.Array)](
         TypeError: A dtype is wrong, or `keys` and `pool` differ in format.
         ValueError: A shape is wrong, or `implementation` is another name.
     """
-    pool, keys = _checked_pool("pool", pool), checked_vectors("keys", keys, "D")
+    pool, keys = _checked_pool("pool", pool, "D", "G, D"), checked_vectors("keys", keys, "D")
     checks.plain_jax(implementation)
     return _written(pool, keys, checks.integers("slots", slots))
 
 
 @partial(jax.jit, inline=True)
 def _written(pool: Any, keys: Any, slots: jax.Array) -> Any:
-    pages, page_size, channels = pool.shape
+    pages, page_size, *vector = pool.shape
     if _format(keys) != _format(pool):
         raise TypeError(f"keys must be {_format(pool)} as the pool is, got {_format(keys)}")
-    if keys.shape != (expected := (*slots.shape, channels)):
+    if keys.shape != (expected := (*slots.shape, *vector)):
         raise ValueError(f"keys must have shape {expected} for these slots, got {keys.shape}")
     if 0 in (*pool.shape, *slots.shape):
         return pool
@@ -126,11 +128,11 @@ def physical_slots(
             f"page_table must have one axis for each batch axis of indices {indices.shape}, "
             f"then max_pages, got {table.shape}"
         )
-    return _slots_of(indices, table, page_size)
+    return slots_of(indices, table, page_size)
 
 
 @partial(jax.jit, static_argnames="page_size", inline=True)
-def _slots_of(indices: jax.Array, table: jax.Array, page_size: int) -> jax.Array:
+def slots_of(indices: jax.Array, table: jax.Array, page_size: int) -> jax.Array:
     table = lax.expand_dims(table, range(table.ndim - 1, indices.ndim - 1))
     rows = checks.batch_shape(indices=indices.shape[:-1], page_table=table.shape[:-1])
     page = pages_of(indices, table, page_size)
@@ -159,7 +161,7 @@ def pool_to_bytes(pool: Quantized, *, implementation: str | None = None) -> jax.
     """
     if not isinstance(pool, Quantized):
         raise TypeError(f"pool must be Quantized, got {type(pool).__name__}")
-    pool = _checked_pool("pool", pool)
+    pool = _checked_pool("pool", pool, "D")
     checks.plain_jax(implementation)
     return _to_cache(pool)
 
@@ -233,9 +235,9 @@ def _from_bytes(data: jax.Array, dtype: Any) -> jax.Array:
     return data.view(dtype)
 
 
-def checked_pages(name: str, keys: PagedKeys) -> PagedKeys:
+def checked_pages(name: str, keys: PagedKeys, vector: str = "D") -> PagedKeys:
     table = checks.integers(f"{name}.page_table", keys.page_table, "max_pages")
-    return PagedKeys(_checked_pool(f"{name}.pool", keys.pool), table)
+    return PagedKeys(_checked_pool(f"{name}.pool", keys.pool, vector), table)
 
 
 def stored(keys: Any) -> Any:
@@ -267,14 +269,13 @@ def _scatter(pool: jax.Array, keys: jax.Array, page: jax.Array, offset: jax.Arra
 def _write_in_turn(
     pool: jax.Array, keys: jax.Array, page: jax.Array, offset: jax.Array
 ) -> jax.Array:
-    keys, page, offset = keys.reshape(page.size, 1, pool.shape[2]), page.ravel(), offset.ravel()
+    keys, page, offset = keys.reshape(page.size, 1, *pool.shape[2:]), page.ravel(), offset.ravel()
     valid_first = jnp.argsort(page)
 
     def write(turn: jax.Array, pool: jax.Array) -> jax.Array:
         row = valid_first[turn]
-        return lax.dynamic_update_slice(
-            pool, keys[row][None], (page[row], offset[row], np.int32(0))
-        )
+        corner = page[row], offset[row], *[np.int32(0)] * (pool.ndim - 2)
+        return lax.dynamic_update_slice(pool, keys[row][None], corner)
 
     pool, _, _ = vary_alike((pool, keys, page))
     return lax.fori_loop(0, jnp.sum(page < pool.shape[0]), write, pool)
@@ -284,10 +285,12 @@ def _is_explicit(x: jax.Array) -> bool:
     return bool(jax.typeof(x).sharding.mesh.explicit_axes)
 
 
-def _checked_pool(name: str, pool: Any) -> Any:
+def _checked_pool(name: str, pool: Any, *vectors: str) -> Any:
+    """`vectors` are the forms that the axes of one slot may take, such as "G, D"."""
     pool = checked_vectors(name, pool, "D")
-    if len(pool.shape) != 3:
-        raise ValueError(f"{name} must have shape [pages, page_size, D], got {pool.shape}")
+    if len(pool.shape) not in [3 + axes.count(",") for axes in vectors]:
+        takes = " or ".join(f"[pages, page_size, {axes}]" for axes in vectors)
+        raise ValueError(f"{name} must have shape {takes}, got {pool.shape}")
     return pool
 
 

@@ -11,7 +11,7 @@ from jax.experimental import checkify
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa._core import checks
-from jax_dsa._core.dims import Shape
+from jax_dsa._core.dims import Dim, Shape, as_int32
 
 
 def causal_ends(
@@ -48,6 +48,12 @@ def inside(columns: jax.Array, starts: jax.Array | None, ends: jax.Array | None)
     if ends is not None:
         mask &= columns < ends[..., None]
     return mask
+
+
+def clipped(starts: jax.Array | None, ends: jax.Array, columns: Dim) -> tuple[jax.Array, jax.Array]:
+    """The same windows, with `0 <= start <= end <= columns`."""
+    ends = jnp.clip(ends, 0, as_int32(columns))
+    return jnp.zeros_like(ends) if starts is None else jnp.clip(starts, 0, ends), ends
 
 
 def per_row(name: str, x: Any, rows: Shape, dtype: DTypeLike = jnp.int32) -> jax.Array | None:

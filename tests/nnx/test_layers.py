@@ -12,7 +12,6 @@ from flax import linen, nnx
 
 import jax_dsa
 from jax_dsa.nnx import PRESETS, Indexer, Rope, Router, RouterConfig, SparseAttention
-from jax_dsa.nnx._layers import dense as dense_turns
 from tests.support import layers
 from tests.support.layers import (
     ATTENTION,
@@ -179,21 +178,6 @@ def test_compressor_is_trained():
 
     for gradient in jax.tree.leaves(jax.jit(jax.grad(loss))(build(Indexer, COMPRESSED))):
         assert np.isfinite(gradient).all() and gradient.any()
-
-
-def test_dense_attention_in_turns(monkeypatch):
-    layer = build(SparseAttention, ATTENTION, None)
-
-    def out_and_gradient():
-        def run(x):
-            out, pull_back = jax.vjp(lambda x: layer(x, PACKED, dense=True).out, x)
-            return out, pull_back(out)
-
-        return jax.jit(run)(X)
-
-    whole = out_and_gradient()
-    monkeypatch.setattr(dense_turns, "DEFAULT_MEMORY_BUDGET", 2 * T * T)  # Four uneven turns.
-    assert_close(out_and_gradient(), whole)
 
 
 def test_a_layer_with_no_indexer_shares_indices():

@@ -7,7 +7,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_dsa.nnx import Indexer, Router, RouterConfig, SparseAttention
-from jax_dsa.nnx._layers import dense as dense_turns
 from tests.support.layers import ATTENTION, COMPRESSED, HIDDEN, INDEXER, RANK, build, normal
 
 X, POSITIONS = normal(2, 8, HIDDEN), np.tile(np.arange(8, dtype=np.int32), (2, 1))
@@ -24,7 +23,6 @@ def assert_compiles_once(run, caplog):
 
 
 def test_attention(caplog, monkeypatch):
-    monkeypatch.setattr(dense_turns, "DEFAULT_MEMORY_BUDGET", 256)  # Dense attention takes turns.
     layer = build(SparseAttention, ATTENTION, INDEXER)
 
     def run():

@@ -16,6 +16,12 @@ def counts_of(indices, keys):
     return (np.asarray(indices)[..., None] == np.arange(keys)).sum(-2)
 
 
+def counts_in(starts, ends, keys):
+    """The same for whole windows."""
+    columns = np.arange(keys)
+    return ((columns >= starts[..., None]) & (columns < ends[..., None])).astype(int)
+
+
 def _powers(q, k, counts, scale):
     k = jnp.repeat(k, q.shape[-2] // k.shape[-2], -2)
     scale = q.shape[-1] ** -0.5 if scale is None else scale

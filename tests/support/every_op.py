@@ -39,6 +39,13 @@ DIFFERENTIABLE = {
     "write": lambda pool, new, slots: dsa.write_keys(pool, new, slots),
     "mla": lambda q, kv, chosen, sinks: dsa.sparse_mla(q, kv, chosen, value_dim=8, sinks=sinks),
     "attention": lambda q, k, chosen: dsa.sparse_attention(q, k, k, chosen, deterministic=True),
+    "paged_mla": lambda q, pool, table, chosen, ends: dsa.sparse_mla(
+        q, PagedKeys(pool[..., :16], table), chosen, value_dim=8, ends=ends
+    ),
+    "mla_windows": lambda q, pool, table, ends, sinks: dsa.sparse_mla(
+        q, PagedKeys(pool[..., :16], table), value_dim=8, ends=ends, sinks=sinks
+    ),
+    "windows": lambda q, k, ends: dsa.sparse_attention(q, k, k, starts=ends - 4, ends=ends),
     "loss": lambda iq, keys, w, q, k, chosen: dsa.indexer_loss(iq, keys, w, q, k, chosen, **BIG),
     "dense_loss": lambda iq, keys, w, q, k, ends: dsa.indexer_loss(iq, keys, w, q, k, ends=ends),
     "gate": lambda logits: dsa.moe_gate(logits, 2, num_groups=4, top_groups=2, return_scores=True),

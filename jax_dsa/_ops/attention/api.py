@@ -1,5 +1,7 @@
 """The public `sparse_mla` and `sparse_attention`, and their checks."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,20 +9,30 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_dsa._core import checks
-from jax_dsa._core.dims import Dim, Shape, is_symbolic_dim
 from jax_dsa._core.row_op import RowOp
-from jax_dsa._formats.quantized import Quantized
-from jax_dsa._ops.attention.routes import GROUPED, MLA
+from jax_dsa._formats import windows
+from jax_dsa._formats.pages import PagedKeys, slots_of, stored
+from jax_dsa._formats.slots import merge_batch
+from jax_dsa._ops.attention.arguments import (
+    checked_indices,
+    checked_scale,
+    floats,
+    in_groups,
+    keys_like_q,
+)
+from jax_dsa._ops.attention.routes import GROUPED, GROUPED_WINDOWS, MLA, MLA_WINDOWS
 
 type OutAndLse = tuple[jax.Array, jax.Array]
 
 
 def sparse_mla(
     q: ArrayLike,
-    kv: ArrayLike,
-    indices: ArrayLike,
+    kv: ArrayLike | PagedKeys,
+    indices: ArrayLike | None = None,
     *,
     value_dim: int,
+    starts: ArrayLike | None = None,
+    ends: ArrayLike | None = None,
     scale: float | None = None,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
@@ -32,10 +44,15 @@ def sparse_mla(
 
     Args:
         q: `[..., T, H, D]`: float32, bfloat16 or float16. No kernel takes float32.
-        kv: `[..., N, D]`, of the same dtype. Its batch axes broadcast with no copy.
+        kv: `[..., N, D]`, of the same dtype, or `PagedKeys` of it. Its batch axes broadcast with
+            no copy. Indices and windows count positions in a sequence, also with pages.
         indices: Integers `[..., T, k]`. One that is negative or at least `N` means no key, anywhere
-            in a row. A repeated one counts each time.
+            in a row. A repeated one counts each time. With None, each query attends to its whole
+            window.
         value_dim: The values are this many first channels of `kv`.
+        starts: The first key that each query sees: a scalar, or integers `[..., T]`. An index
+            outside the window means no key.
+        ends: One past the last key that each query sees, likewise. It is needed without `indices`.
         scale: A static number that multiplies the logits. The default is `D ** -0.5`.
         sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
         return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
@@ -54,13 +71,17 @@ def sparse_mla(
         RuntimeError: The named implementation is not installed.
     """
     q = floats("q", q, "T, H, D")
-    kv = like_q("kv", kv, "N, D", q)
+    kv = keys_like_q("kv", kv, "N, D", q)
     if checks.count("value_dim", value_dim, least=1) > q.shape[-1]:
         raise ValueError(f"value_dim must be at most kv's {q.shape[-1]} channels, got {value_dim}")
     return _attend(
-        MLA,
-        {"q": q, "keys": kv[..., None, :], "indices": indices, "sinks": sinks},
-        {"kv": kv.shape[:-2]},
+        (MLA, MLA_WINDOWS),
+        q,
+        {"kv": _as_one_group(kv)},
+        indices,
+        starts,
+        ends,
+        sinks=sinks,
         value_dim=int(value_dim),
         scale=scale,
         return_lse=return_lse,
@@ -72,10 +93,12 @@ def sparse_mla(
 
 def sparse_attention(
     q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    indices: ArrayLike,
+    k: ArrayLike | PagedKeys,
+    v: ArrayLike | PagedKeys,
+    indices: ArrayLike | None = None,
     *,
+    starts: ArrayLike | None = None,
+    ends: ArrayLike | None = None,
     scale: float | None = None,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
@@ -88,10 +111,16 @@ def sparse_attention(
     Args:
         q: `[..., T, H, D]`: float32, bfloat16 or float16. No kernel takes float32.
         k: `[..., N, G, D]`, of the same dtype, where `G` divides `H`. Consecutive heads share a
-            group. Its batch axes broadcast with no copy.
-        v: `[..., N, G, V]`, likewise.
+            group. Its batch axes broadcast with no copy. It may be `PagedKeys`, whose positions the
+            indices and windows then count.
+        v: `[..., N, G, V]`, likewise. If `k` has pages, `v` must have the same ones: a sequence
+            whose two page tables differ gets NaN.
         indices: Integers `[..., T, k]`. One that is negative or at least `N` means no key, anywhere
-            in a row. A repeated one counts each time.
+            in a row. A repeated one counts each time. With None, each query attends to its whole
+            window.
+        starts: The first key that each query sees: a scalar, or integers `[..., T]`. An index
+            outside the window means no key.
+        ends: One past the last key that each query sees, likewise. It is needed without `indices`.
         scale: A static number that multiplies the logits. The default is `D ** -0.5`.
         sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
         return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
@@ -110,13 +139,19 @@ def sparse_attention(
         RuntimeError: The named implementation is not installed.
     """
     q = floats("q", q, "T, H, D")
-    k, v = like_q("k", k, "N, G, D", q), like_q("v", v, "N, G, V", q)
+    k, v = keys_like_q("k", k, "N, G, D", q), keys_like_q("v", v, "N, G, V", q)
     if v.shape[-3:-1] != k.shape[-3:-1]:
         raise ValueError(f"v must have k's keys and groups {k.shape[-3:-1]}, got shape {v.shape}")
+    if _layout(v) != _layout(k):
+        raise ValueError(f"v must be laid out as k is, {_layout(k)}, got {_layout(v)}")
     return _attend(
-        GROUPED,
-        {"q": q, "keys": k, "values": v, "indices": indices, "sinks": sinks},
-        {"k": k.shape[:-3], "v": v.shape[:-3]},
+        (GROUPED, GROUPED_WINDOWS),
+        q,
+        {"k": k, "v": v},
+        indices,
+        starts,
+        ends,
+        sinks=sinks,
         value_dim=v.shape[-1],
         scale=scale,
         return_lse=return_lse,
@@ -127,74 +162,85 @@ def sparse_attention(
 
 
 def _attend(
-    op: RowOp,
-    operands: dict[str, Any],
-    key_batches: dict[str, Shape],
+    ops: tuple[RowOp, RowOp],
+    q: jax.Array,
+    stores: dict[str, Any],
+    indices: Any,
+    starts: Any,
+    ends: Any,
     *,
+    sinks: Any,
     scale: Any,
     return_lse: Any,
     deterministic: Any,
     memory_budget: Any,
     **settings: Any,
 ) -> jax.Array | OutAndLse:
-    q, sinks, groups = operands["q"], operands["sinks"], operands["keys"].shape[-2]
-    queries, heads, channels = q.shape[-3:]
-    indices = checked_indices(operands["indices"], queries)
-    checks.batch_shape(q=q.shape[:-3], **key_batches, indices=indices.shape[:-2])
+    """`ops` take indices and windows. `stores` holds the keys and any values, by argument name."""
+    keys, values = [*stores.values(), None][:2]
+    (queries, heads, channels), groups = q.shape[-3:], keys.shape[-2]
+    batches = {"q": q.shape[:-3]} | {name: x.shape[:-3] for name, x in stores.items()}
+    if indices is not None:
+        indices = checked_indices(indices, queries)
+        batches["indices"] = indices.shape[:-2]
+    elif ends is None:
+        raise ValueError("ends must give each query's window when indices is None, got None")
+    rows = (*checks.batch_shape(**batches), queries)
+    starts, ends = windows.per_row("starts", starts, rows), windows.per_row("ends", ends, rows)
+    if indices is None:
+        op, operands = ops[1], _over_windows(keys, values) | {"starts": starts, "ends": ends}
+    else:
+        op, operands = ops[0], _over_indices(keys, values, indices, starts, ends)
     if sinks is not None:
         sinks = checks.array("sinks", sinks, checks.FLOATS)
         if sinks.shape != (heads,):
             raise ValueError(f"sinks must have shape ({heads},), one a head, got {sinks.shape}")
         sinks = in_groups(sinks.astype(jnp.float32)[None, :, None], groups)[..., 0]
     results = op(
-        operands | {"q": in_groups(q, groups), "indices": indices, "sinks": sinks},
+        operands | {"q": in_groups(q, groups), "sinks": sinks},
         scale=checked_scale(scale, channels),
         deterministic=checks.flag("deterministic", deterministic),
         memory_budget=checks.memory_budget(memory_budget),
         **settings,
     )
     out = jax.lax.collapse(results["out"], -3, -1)
+    if isinstance(values, PagedKeys) and values.page_table is not keys.page_table:
+        out = _nan_where_tables_differ(out, keys.page_table, values.page_table)
     if checks.flag("return_lse", return_lse):
         return out, jax.lax.collapse(results["lse"], -2)
     return out
 
 
-def floats(name: str, x: Any, axes: str) -> jax.Array:
-    if isinstance(x, Quantized):
-        raise TypeError(f"{name} must be a float array, got Quantized: pass {name}.dequantize()")
-    return checks.array(name, x, checks.FLOATS, axes)
+def _over_windows(keys: Any, values: Any) -> dict[str, Any]:
+    if not isinstance(keys, PagedKeys):
+        return {"keys": keys, "values": values}
+    return {"keys_pool": keys.pool, "values_pool": stored(values), "page_table": keys.page_table}
 
 
-def like_q(name: str, x: Any, axes: str, q: jax.Array) -> jax.Array:
-    """Checks that keys or values have the dtype of `q`, and fit its heads `H` and channels `D`."""
-    x = floats(name, x, axes)
-    heads, channels = q.shape[-2:]
-    if x.dtype != q.dtype:
-        raise TypeError(f"{name} must be {q.dtype}, as q is, got {x.dtype}")
-    if axes.endswith("D") and x.shape[-1] != channels:
-        raise ValueError(f"{name} must have q's {channels} channels, got shape {x.shape}")
-    if "G" in axes and (x.shape[-2] == 0 or heads % x.shape[-2] != 0):
-        raise ValueError(f"{name} must have groups that divide q's {heads} heads, got {x.shape}")
-    count = x.shape[-axes.count(",") - 1]
-    if not is_symbolic_dim(count) and count >= 2**31:
-        raise ValueError(f"{name} must have fewer than 2**31 keys, got shape {x.shape}")
-    return x
+@partial(jax.jit, inline=True)
+def _over_indices(keys: Any, values: Any, indices: jax.Array, starts: Any, ends: Any) -> Any:
+    """Drops the indices outside the windows, and turns positions in pages into rows of the pool."""
+    if starts is not None or ends is not None:
+        indices = jnp.where(windows.inside(indices, starts, ends), indices, -1)
+    if isinstance(keys, PagedKeys):
+        rank = max(indices.ndim, keys.page_table.ndim + 1)
+        indices, table = jnp.array(indices, ndmin=rank), jnp.array(keys.page_table, ndmin=rank - 1)
+        indices = slots_of(indices, table, keys.pool.shape[1])
+        keys, values = jax.tree.map(merge_batch, (keys.pool, stored(values)))
+    return {"keys": keys, "values": values, "indices": indices}
 
 
-def checked_indices(indices: Any, queries: Dim) -> jax.Array:
-    indices = checks.integers("indices", indices, "T, k")
-    if indices.shape[-2] != queries:
-        raise ValueError(f"indices must have a row for q's {queries} queries, got {indices.shape}")
-    return indices
+@partial(jax.jit, inline=True)
+def _nan_where_tables_differ(out: jax.Array, table: jax.Array, other: jax.Array) -> jax.Array:
+    differs = jnp.array((table != other).any(-1)[..., None, None, None], ndmin=out.ndim)
+    return jnp.where(differs, jnp.nan, out)
 
 
-def checked_scale(scale: Any, channels: Dim) -> float:
-    if scale is None:
-        return max(channels, 1) ** -0.5
-    return checks.number("scale", scale)
+def _as_one_group(kv: Any) -> Any:
+    return replace(kv, pool=kv.pool[:, :, None]) if isinstance(kv, PagedKeys) else kv[..., None, :]
 
 
-def in_groups(x: jax.Array, groups: Dim) -> jax.Array:
-    """Turns `[..., H, D]` into `[..., G, H / G, D]`."""
-    *rows, heads, channels = x.shape
-    return x.reshape(*rows, groups, heads // groups, channels)
+def _layout(x: Any) -> str:
+    if not isinstance(x, PagedKeys):
+        return "a dense array"
+    return f"PagedKeys with {x.pool.shape[:2]} slots and a table {x.page_table.shape}"

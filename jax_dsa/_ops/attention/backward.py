@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jax_dsa._core.dims import Dim
 from jax_dsa._formats.slots import Arrays, Slots, Term, for_each_chunk, merge_batch, padded
 from jax_dsa._ops.attention import matmuls as reference_matmuls
-from jax_dsa._ops.attention.reference import kept_from_sinks, vector_bytes
+from jax_dsa._ops.attention.reference import head_terms, vector_bytes
 from jax_dsa.ffi.calls import attention as hopper
 from jax_dsa.kernels.common.toolchain import require_triton
 
@@ -52,7 +52,7 @@ class Matmuls(Protocol):
 
 
 def on_hopper(*, sinks: jax.Array | None, out: jax.Array, d_lse: jax.Array, **call: Any) -> Arrays:
-    kept, d_common, d_sinks = _head_terms(sinks, out, call["lse"], call["d_out"], d_lse)
+    kept, d_common, d_sinks = head_terms(sinks, out, call["lse"], call["d_out"], d_lse)
     return hopper.backward(kept=kept, d_common=d_common, **call) | {"d_sinks": d_sinks}
 
 
@@ -94,7 +94,7 @@ def _in_chunks(
         d_out: jax.Array,
         d_lse: jax.Array,
     ) -> tuple[Arrays, Arrays]:
-        kept, d_common, d_sinks = _head_terms(sinks, out, lse, d_out, d_lse)
+        kept, d_common, d_sinks = head_terms(sinks, out, lse, d_out, d_lse)
         weights, d_dots = matmuls.softmax_gradients(
             q=q,
             keys=key_table,
@@ -129,12 +129,3 @@ def _in_chunks(
         + vector_bytes(q, value_dim),
         memory_budget=memory_budget,
     )
-
-
-def _head_terms(
-    sinks: jax.Array | None, out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each head: its keys' share, the gradient common to their weights, and its sink's."""
-    kept = kept_from_sinks(lse, sinks)
-    d_log_out = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
-    return kept, d_lse - kept * d_log_out, jnp.where(lse == -jnp.inf, 0, (kept - 1) * d_log_out)

@@ -25,11 +25,11 @@ def weight_dtype(table: jax.Array) -> Any:
 
 def dots(vectors: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
     """Each vector's float32 product with each slot's key. It is unspecified for padding."""
-    return einsum("rghd,rkgd->rghk", vectors, _gather(table, slots))
+    return einsum("rghd,rkgd->rghk", vectors, gather_rows(table, slots.keys))
 
 
 def weighted_sum(weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
-    return einsum("rghk,rkgd->rghd", weights, _gather(table, slots)).astype(table.dtype)
+    return einsum("rghk,rkgd->rghd", weights, gather_rows(table, slots.keys)).astype(table.dtype)
 
 
 def softmax_gradients(
@@ -53,7 +53,7 @@ def softmax_gradients(
 
 
 def scatter(total: jax.Array, slots: Slots, terms: Sequence[Term]) -> jax.Array:
-    return _add_rows(total, slots.new_keys, _slot_sums(terms))
+    return add_rows(total, slots.new_keys, _slot_sums(terms))
 
 
 def ordered_scatter(total: jax.Array, slots: Slots, terms: Sequence[Term]) -> jax.Array:
@@ -74,7 +74,7 @@ def ordered_scatter(total: jax.Array, slots: Slots, terms: Sequence[Term]) -> ja
     sums = _slot_sums(terms).reshape(count, *total.shape[1:])[order]
     _, sums = lax.while_loop(lambda state: is_in_run(state[0]).any(), double, (jnp.int32(1), sums))
     is_last = keys != jnp.append(keys[1:], -1)
-    return _add_rows(total, jnp.where(is_last, keys, -1), sums)
+    return add_rows(total, jnp.where(is_last, keys, -1), sums)
 
 
 def _slot_sums(terms: Sequence[Term]) -> jax.Array:
@@ -84,11 +84,12 @@ def _slot_sums(terms: Sequence[Term]) -> jax.Array:
     return sums
 
 
-def _add_rows(total: jax.Array, rows: jax.Array, sums: jax.Array) -> jax.Array:
+def add_rows(total: jax.Array, rows: jax.Array, sums: jax.Array) -> jax.Array:
     return total.at[rows].add(sums, mode="drop", wrap_negative_indices=False)
 
 
-def _gather(table: jax.Array, slots: Slots) -> jax.Array:
+def gather_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """It gives zeros for -1."""
     if table.shape[0] == 0:
-        return jnp.zeros((*slots.keys.shape, *table.shape[1:]), table.dtype)
-    return table.at[slots.keys].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jnp.zeros((*rows.shape, *table.shape[1:]), table.dtype)
+    return table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)

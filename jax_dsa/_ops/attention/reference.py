@@ -45,6 +45,15 @@ def attention(
     )
 
 
+def head_terms(
+    sinks: jax.Array | None, out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each head: its keys' share, the gradient common to their weights, and its sink's."""
+    kept = kept_from_sinks(lse, sinks)
+    d_log_out = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
+    return kept, d_lse - kept * d_log_out, jnp.where(lse == -jnp.inf, 0, (kept - 1) * d_log_out)
+
+
 def kept_from_sinks(lse: jax.Array, sinks: jax.Array | None) -> jax.Array:
     """The share of the softmax that goes to keys."""
     if sinks is None:

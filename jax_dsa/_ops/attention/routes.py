@@ -1,11 +1,9 @@
-"""The axes of `sparse_mla` and `sparse_attention`, and their routes in the order they are tried."""
-
-import jax.numpy as jnp
+"""The routes of `sparse_mla` and `sparse_attention`, in the order in which they are tried."""
 
 from jax_dsa._core.routes import Route, reference_route
-from jax_dsa._core.row_op import RowOp, Signature, define_derivatives
 from jax_dsa._core.targets import HOPPER, NVIDIA
-from jax_dsa._ops.attention import backward, reference
+from jax_dsa._ops.attention import backward, reference, windows_as_slots, windows_reference
+from jax_dsa._ops.attention.signature import over_indices, over_windows
 from jax_dsa.ffi.calls import attention as hopper
 from jax_dsa.kernels import attention as triton
 
@@ -26,21 +24,22 @@ _LATENT_BACKWARD = [
     *_BACKWARD,
 ]
 
-_SIGNATURE = Signature(
-    {"q": "t g h d", "keys": "n g d", "values": "n g v", "indices": "t k", "sinks": "t g h"},
-    {"out": "t g h value_dim", "lse": "t g h"},
-    lambda q, **_: {"out": q.dtype, "lse": jnp.float32},
-    split=("t", "g", "h"),
+_WINDOWS_FORWARD = [
+    windows_as_slots.forward_on(_FORWARD[0]),
+    reference_route(windows_reference.attention),
+]
+_WINDOWS_BACKWARD = [
+    windows_as_slots.backward_on(_BACKWARD[0]),
+    reference_route(windows_reference.backward),
+]
+_LATENT_WINDOWS_FORWARD = [windows_as_slots.forward_on(_LATENT_FORWARD[0]), *_WINDOWS_FORWARD]
+_LATENT_WINDOWS_BACKWARD = [windows_as_slots.backward_on(_LATENT_BACKWARD[0]), *_WINDOWS_BACKWARD]
+
+MLA, MLA_BACKWARD = over_indices("sparse_mla", _LATENT_FORWARD, _LATENT_BACKWARD)
+GROUPED, GROUPED_BACKWARD = over_indices("sparse_attention", _FORWARD, _BACKWARD)
+MLA_WINDOWS, MLA_WINDOWS_BACKWARD = over_windows(
+    "sparse_mla (windows)", _LATENT_WINDOWS_FORWARD, _LATENT_WINDOWS_BACKWARD
 )
-
-
-def _both_ways(name: str, forward: list[Route], backward: list[Route]) -> tuple[RowOp, RowOp]:
-    op = RowOp(name, _SIGNATURE, forward)
-    operands, results = ("q", "keys", "values", "sinks"), ("out", "lse")
-    return op, define_derivatives(
-        op, operands=operands, results=results, saved=results, backward=backward
-    )
-
-
-MLA, MLA_BACKWARD = _both_ways("sparse_mla", _LATENT_FORWARD, _LATENT_BACKWARD)
-GROUPED, GROUPED_BACKWARD = _both_ways("sparse_attention", _FORWARD, _BACKWARD)
+GROUPED_WINDOWS, GROUPED_WINDOWS_BACKWARD = over_windows(
+    "sparse_attention (windows)", _WINDOWS_FORWARD, _WINDOWS_BACKWARD
+)

@@ -8,7 +8,13 @@ from jax.typing import ArrayLike
 
 from jax_dsa._core import checks
 from jax_dsa._formats.windows import per_row
-from jax_dsa._ops.attention.api import checked_indices, checked_scale, floats, in_groups, like_q
+from jax_dsa._ops.attention.arguments import (
+    checked_indices,
+    checked_scale,
+    floats,
+    in_groups,
+    like_q,
+)
 from jax_dsa._ops.indexer_loss.routes import DENSE, SPARSE
 
 

@@ -1,7 +1,6 @@
 """DeepSeek-V3.2's attention layer: latent attention over the keys that an indexer chooses."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,6 @@ from jax_dsa._ops.attention.merge import merge_attention
 from jax_dsa._ops.indexer_loss.api import indexer_loss
 from jax_dsa.nnx._layers import fields
 from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig
-from jax_dsa.nnx._layers.dense import over_windows
 from jax_dsa.nnx._layers.indexer import IMPLEMENTATIONS, Cache, Indexer, Selection
 from jax_dsa.nnx._layers.layout import Layout, check_cache, checked_tokens, filled_cache, lay_out
 from jax_dsa.nnx._layers.parameters import DEFAULT_KERNEL_INIT, Parameters, Sharding, project
@@ -224,14 +222,25 @@ class SparseAttention(nnx.Module):
     def _attend(
         self, q: jax.Array, latents: jax.Array, indices: jax.Array | None, layout: Layout
     ) -> jax.Array:
-        attend = _LatentAttention(
-            self.config.kv_rank, float(self.scale), self.fixed_order, self.implementation
+        seen: dict[str, Any] = {"starts": layout.starts, "ends": layout.ends}
+        if indices is not None and layout.first_column is not None:
+            indices = indices - layout.first_column
+        if indices is not None and self.indexer is not None:
+            seen = {}  # Its own indexer chose only what it sees.
+        out, lse = sparse_mla(
+            q,
+            layout.by_column(latents),
+            indices,
+            **seen,
+            value_dim=self.config.kv_rank,
+            scale=float(self.scale),
+            return_lse=True,
+            deterministic=self.fixed_order,
+            implementation=self.implementation,
         )
-        if indices is None:
-            return over_windows(attend, q, latents, layout)
-        columns = indices if layout.first_column is None else indices - layout.first_column
-        columns = layout.visible(columns) if self.indexer is None else columns
-        return attend(q, latents, columns, layout)
+        if layout.context_axis is None:
+            return out
+        return merge_attention(out, lse, axis_name=layout.context_axis)
 
     def _loss(self, chosen: Selection, q: jax.Array, latents: jax.Array, dense: bool) -> jax.Array:
         assert chosen.keys is not None
@@ -261,24 +270,6 @@ class SparseAttention(nnx.Module):
             batch, tokens, _ = x.shape
             raise ValueError(f"indices must have shape [{batch}, {tokens}, k], got {indices.shape}")
         return indices
-
-
-@dataclass(frozen=True)
-class _LatentAttention:
-    """`sparse_mla` with a layer's options, over the columns of a layout."""
-
-    value_dim: int
-    scale: float
-    deterministic: bool
-    implementation: str | None
-
-    def __call__(
-        self, q: jax.Array, latents: jax.Array, columns: jax.Array, layout: Layout
-    ) -> jax.Array:
-        out, lse = sparse_mla(q, *layout.by_slot(latents, columns), return_lse=True, **vars(self))
-        if layout.context_axis is None:
-            return out
-        return merge_attention(out, lse, axis_name=layout.context_axis)
 
 
 def _check_fit(indexer: IndexerConfig, attention: AttentionConfig) -> None:

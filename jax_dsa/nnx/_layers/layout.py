@@ -63,25 +63,13 @@ class Layout:
 
     def read(self, stored: jax.Array, columns: jax.Array) -> jax.Array:
         """The vectors at `columns[B, T, k]`. Those at no place are unspecified."""
-        table, rows = self.by_slot(stored, columns)
         if self.page_table is None:
-            return jnp.take_along_axis(table[:, None], rows[..., None], axis=2, mode="clip")
-        return _read_slots(table, rows)
-
-    def visible(self, columns: jax.Array) -> jax.Array:
-        """`columns[B, T, k]`, with -1 for those that their token does not see."""
-        is_seen = (columns >= self.starts[..., None]) & (columns < self.ends[..., None])
-        return jnp.where(is_seen, columns, -1)
+            return jnp.take_along_axis(stored[:, None], columns[..., None], axis=2, mode="clip")
+        return _read_slots(lax.collapse(stored, 0, 2), self._slots(stored, columns))
 
     def by_column(self, stored: Any) -> Any:
         """A view of the rows or pages `stored` that an op indexes by column."""
         return stored if self.page_table is None else PagedKeys(stored, self.page_table)
-
-    def by_slot(self, stored: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`stored` as a plain array, with any pages joined, and where `columns` lie in it."""
-        if self.page_table is None:
-            return stored, columns
-        return lax.collapse(stored, 0, 2), self._slots(stored, columns)
 
     def _slots(self, pool: Any, columns: jax.Array) -> jax.Array:
         assert self.page_table is not None
