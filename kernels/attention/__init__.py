@@ -1,4 +1,7 @@
-"""Which calls attention's Triton kernels take. The backward pass's are in `matmuls`."""
+"""Attention on Triton, for one query at a time, and which calls that takes.
+
+The backward pass is in `matmuls`. `sharing` has the routes on which queries share their keys.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ import jax
 
 from jax_dsa._core.dims import is_symbolic_dim
 from jax_dsa._formats.slots import symbolic_slots
-from jax_dsa.kernels.common.limits import unfit_vectors
+from jax_dsa.kernels.common.limits import tile_size, unfit_vectors
 from jax_dsa.kernels.common.toolchain import require_triton
 
 WIDEST = 1024  # The channels of a key and its value together, each padded to a power of two.
@@ -14,7 +17,7 @@ WIDEST = 1024  # The channels of a key and its value together, each padded to a 
 
 def forward(**call: Any) -> dict[str, jax.Array]:
     require_triton()
-    from jax_dsa.kernels.attention.online_softmax import attention
+    from jax_dsa.kernels.attention.one_query import attention
 
     return attention(**call)
 
@@ -43,9 +46,6 @@ def backward_refusal(*, q: jax.Array, indices: jax.Array, value_dim: int, **_: A
 
 def channel_tiles(channels: int, value_dim: int, is_latent: bool) -> tuple[int, int]:
     """A latent is read once: as a value tile, which is scored too, and a tile of what is left."""
-
-    def covering(size: int) -> int:
-        return max(1 << (size - 1).bit_length(), 16)
-
-    left = channels - covering(value_dim) if is_latent else channels
-    return covering(value_dim), covering(left) if left > 0 else 0
+    value_tile = tile_size(value_dim, 2 * WIDEST)
+    left = channels - value_tile if is_latent else channels
+    return value_tile, tile_size(left, 2 * WIDEST) if left > 0 else 0

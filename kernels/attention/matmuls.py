@@ -12,6 +12,7 @@ from jax_dsa._core.dims import ceil_div
 from jax_dsa._formats.slots import Slots, Term
 from jax_dsa.kernels.common import slot_launch
 from jax_dsa.kernels.common.launch import read_size
+from jax_dsa.kernels.common.limits import tile_size
 from jax_dsa.kernels.common.slot_launch import launch_on_slots
 from jax_dsa.kernels.common.tiles import (
     LOG2_E,
@@ -20,7 +21,6 @@ from jax_dsa.kernels.common.tiles import (
     locate_keys,
     places,
     store_tile,
-    tile_size,
 )
 
 SLOT_MULTIPLE = slot_launch.SLOT_TILE

@@ -12,7 +12,7 @@ import triton
 from jax_dsa._core.dims import ceil_div
 from jax_dsa._formats.slots import Slots
 from jax_dsa.kernels.common.launch import launch
-from jax_dsa.kernels.common.tiles import has_large_shared_memory, tile_size
+from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
 
 SLOT_TILE = 128
 

@@ -3,18 +3,7 @@
 import triton
 import triton.language as tl
 
-from jax_dsa._core.gpu import compute_capability
-
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-def tile_size(size: int, most: int) -> int:
-    """The side of a tile that the tensor cores take, and that covers `size` if `most` allows."""
-    return min(max(triton.next_power_of_2(size), 16), most)
-
-
-def has_large_shared_memory() -> bool:
-    return compute_capability() // 10 in (9, 10)
 
 
 @triton.jit

@@ -11,16 +11,15 @@ from jax_dsa._core.numerics import masked_softmax
 from jax_dsa._formats.slots import Arrays, Slots
 from jax_dsa.kernels.common import slot_launch
 from jax_dsa.kernels.common.launch import read_size
+from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
 from jax_dsa.kernels.common.slot_launch import launch_on_slots
 from jax_dsa.kernels.common.tiles import (
     LOG2_E,
-    has_large_shared_memory,
     load_tile,
     locate_heads,
     locate_keys,
     places,
     store_tile,
-    tile_size,
 )
 
 SLOT_MULTIPLE = slot_launch.SLOT_TILE

@@ -66,6 +66,18 @@ def attention(channels, value_dim, is_latent):
     return jax.grad(total, (0, 1, 2)), *operands, array(1, 16384, dtype=jnp.int32)
 
 
+def shared_keys(channels, has_indices):
+    def total(q, k, v, indices):
+        return jax_dsa.sparse_attention(q, k, v, indices, ends=99, **TRITON).sum()
+
+    operands = array(4096, 32, channels), array(4096, 2, channels), array(4096, 2, channels)
+    return (
+        jax.grad(total, (0, 1, 2)),
+        *operands,
+        array(4096, 64, dtype=jnp.int32) if has_indices else None,
+    )
+
+
 def loss(heads, channels, deterministic=False):
     def total(*operands):
         return jax_dsa.indexer_loss(*operands, deterministic=deterministic, **TRITON).sum()
@@ -92,6 +104,7 @@ def largest_calls(capability):
         yield from (paged_scores("fp8", "fp8"), paged_scores("fp4", "fp4", queries=128))
     yield from (attention(1024, 512, True), attention(768, 512, True), attention(256, 256, True))
     yield from (attention(512, 512, False), attention(128, 128, False))
+    yield from (shared_keys(size, sparse) for size in (128, 256) for sparse in (False, True))
     yield from (loss(heads, channels) for heads in (64, 128) for channels in (128, 256))
     yield loss(128, 256, deterministic=True)
 

@@ -1,4 +1,4 @@
-"""Attention's gradients: from one Hopper kernel, or a chunk at a time from a backend's matmuls."""
+"""Attention's gradients: from a fused kernel, or a chunk at a time from a backend's matmuls."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_dsa._core.dims import Dim
+from jax_dsa._core.routes import Run
 from jax_dsa._formats.slots import Arrays, Slots, Term, for_each_chunk, merge_batch, padded
 from jax_dsa._ops.attention import matmuls as reference_matmuls
 from jax_dsa._ops.attention.reference import head_terms, vector_bytes
-from jax_dsa.ffi.calls import attention as hopper
 from jax_dsa.kernels.common.toolchain import require_triton
 
 
@@ -51,9 +51,14 @@ class Matmuls(Protocol):
         """Adds one or two terms to each slot's key. A second may cover only the first channels."""
 
 
-def on_hopper(*, sinks: jax.Array | None, out: jax.Array, d_lse: jax.Array, **call: Any) -> Arrays:
-    kept, d_common, d_sinks = head_terms(sinks, out, call["lse"], call["d_out"], d_lse)
-    return hopper.backward(kept=kept, d_common=d_common, **call) | {"d_sinks": d_sinks}
+def from_head_terms(kernel: Run) -> Run:
+    """The route of a kernel that takes `head_terms` in place of the output and the sinks."""
+
+    def run(*, sinks: jax.Array | None, out: jax.Array, d_lse: jax.Array, **call: Any) -> Arrays:
+        kept, d_common, d_sinks = head_terms(sinks, out, call["lse"], call["d_out"], d_lse)
+        return {**kernel(kept=kept, d_common=d_common, **call), "d_sinks": d_sinks}
+
+    return run
 
 
 def on_triton(**call: Any) -> Arrays:

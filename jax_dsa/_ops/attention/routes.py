@@ -2,44 +2,59 @@
 
 from jax_dsa._core.routes import Route, reference_route
 from jax_dsa._core.targets import HOPPER, NVIDIA
-from jax_dsa._ops.attention import backward, reference, windows_as_slots, windows_reference
+from jax_dsa._ops.attention import backward, reference, windows_reference
+from jax_dsa._ops.attention.backward import from_head_terms
 from jax_dsa._ops.attention.signature import over_indices, over_windows
+from jax_dsa._ops.attention.windows_as_slots import backward_as_slots, forward_as_slots
 from jax_dsa.ffi.calls import attention as hopper
 from jax_dsa.kernels import attention as triton
+from jax_dsa.kernels.attention import sharing
 
-_FORWARD = [
-    Route("triton", "triton", NVIDIA, triton.forward, triton.forward_refusal),
-    reference_route(reference.attention),
-]
-_BACKWARD = [
-    Route("triton", "triton", NVIDIA, backward.on_triton, triton.backward_refusal),
-    reference_route(backward.on_reference),
-]
-_LATENT_FORWARD = [
-    Route("hopper", "native", HOPPER, hopper.forward, hopper.forward_refusal),
-    *_FORWARD,
-]
-_LATENT_BACKWARD = [
-    Route("hopper", "native", HOPPER, backward.on_hopper, hopper.backward_refusal),
-    *_BACKWARD,
-]
+_HOPPER = Route("hopper", "native", HOPPER, hopper.forward, hopper.forward_refusal)
+_UNIONS = Route("triton_unions", "triton", NVIDIA, sharing.unions, sharing.unions_refusal)
+_TILES = Route("triton_tiles", "triton", NVIDIA, sharing.windows, sharing.windows_refusal)
+_TRITON = Route("triton", "triton", NVIDIA, triton.forward, triton.forward_refusal)
+_REFERENCE = reference_route(reference.attention)
+_WINDOWS_REFERENCE = reference_route(windows_reference.attention)
 
-_WINDOWS_FORWARD = [
-    windows_as_slots.forward_on(_FORWARD[0]),
-    reference_route(windows_reference.attention),
-]
-_WINDOWS_BACKWARD = [
-    windows_as_slots.backward_on(_BACKWARD[0]),
-    reference_route(windows_reference.backward),
-]
-_LATENT_WINDOWS_FORWARD = [windows_as_slots.forward_on(_LATENT_FORWARD[0]), *_WINDOWS_FORWARD]
-_LATENT_WINDOWS_BACKWARD = [windows_as_slots.backward_on(_LATENT_BACKWARD[0]), *_WINDOWS_BACKWARD]
+_D_HOPPER = Route(
+    "hopper", "native", HOPPER, from_head_terms(hopper.backward), hopper.backward_refusal
+)
+_D_UNIONS = Route(
+    "triton_unions",
+    "triton",
+    NVIDIA,
+    from_head_terms(sharing.unions_backward),
+    sharing.unions_backward_refusal,
+)
+_D_TILES = Route(
+    "triton_tiles",
+    "triton",
+    NVIDIA,
+    from_head_terms(sharing.windows_backward),
+    sharing.windows_refusal,
+)
+_D_TRITON = Route("triton", "triton", NVIDIA, backward.on_triton, triton.backward_refusal)
+_D_REFERENCE = reference_route(backward.on_reference)
+_D_WINDOWS_REFERENCE = reference_route(windows_reference.backward)
 
-MLA, MLA_BACKWARD = over_indices("sparse_mla", _LATENT_FORWARD, _LATENT_BACKWARD)
-GROUPED, GROUPED_BACKWARD = over_indices("sparse_attention", _FORWARD, _BACKWARD)
+MLA, MLA_BACKWARD = over_indices(
+    "sparse_mla",
+    forward=[_HOPPER, _TRITON, _REFERENCE],
+    backward=[_D_HOPPER, _D_TRITON, _D_REFERENCE],
+)
 MLA_WINDOWS, MLA_WINDOWS_BACKWARD = over_windows(
-    "sparse_mla (windows)", _LATENT_WINDOWS_FORWARD, _LATENT_WINDOWS_BACKWARD
+    "sparse_mla (windows)",
+    forward=[forward_as_slots(_HOPPER), forward_as_slots(_TRITON), _WINDOWS_REFERENCE],
+    backward=[backward_as_slots(_D_HOPPER), backward_as_slots(_D_TRITON), _D_WINDOWS_REFERENCE],
+)
+GROUPED, GROUPED_BACKWARD = over_indices(
+    "sparse_attention",
+    forward=[_UNIONS, _TRITON, _REFERENCE],
+    backward=[_D_UNIONS, _D_TRITON, _D_REFERENCE],
 )
 GROUPED_WINDOWS, GROUPED_WINDOWS_BACKWARD = over_windows(
-    "sparse_attention (windows)", _WINDOWS_FORWARD, _WINDOWS_BACKWARD
+    "sparse_attention (windows)",
+    forward=[_TILES, forward_as_slots(_TRITON), _WINDOWS_REFERENCE],
+    backward=[_D_TILES, backward_as_slots(_D_TRITON), _D_WINDOWS_REFERENCE],
 )

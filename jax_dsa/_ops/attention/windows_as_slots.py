@@ -20,11 +20,11 @@ from jax_dsa._formats.windows import clipped
 from jax_dsa._ops.attention.reference import vector_bytes
 
 
-def forward_on(route: Route) -> Route:
+def forward_as_slots(route: Route) -> Route:
     return _over_windows(_forward, route)
 
 
-def backward_on(route: Route) -> Route:
+def backward_as_slots(route: Route) -> Route:
     return _over_windows(_backward, route)
 
 

@@ -43,6 +43,7 @@ def windows(kind, rows, keys):
         ("packed", 100, 100, 6, 2, {"deterministic": True}),
         ("random", 19, 140, 12, 1, {"memory_budget": 5000}),
         ("random", 1, 600, 4, 2, {}),
+        ("random", 9, 50, 4, 2, {"memory_budget": 5000}),
     ],
 )
 def test_grouped_heads(implementation, kind, queries, keys, heads, groups, options):
@@ -53,6 +54,18 @@ def test_grouped_heads(implementation, kind, queries, keys, heads, groups, optio
         lambda q, k, v, sinks: jax_dsa.sparse_attention(q, k, v, sinks=sinks, **options),
         partial(dense.attention, counts=dense.counts_in(**window, keys=keys)),
         (*normal(F16, *shapes), *normal(F32, heads)),
+    )
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("heads", "groups", "channels"), [(8, 2, 128), (12, 1, 256), (9, 3, 64)])
+def test_the_models_grouped_heads(implementation, heads, groups, channels):
+    window = {"starts": (np.arange(600) - 400).clip(0), "ends": np.arange(600) + 1}
+    options = window | {"return_lse": True, "implementation": implementation}
+    assert_matches_dense(
+        lambda q, k, v: jax_dsa.sparse_attention(q, k, v, **options),
+        partial(dense.attention, sinks=None, counts=dense.counts_in(**window, keys=600)),
+        normal(BF16, (600, heads, channels), *[(600, groups, channels)] * 2),
     )
 
 

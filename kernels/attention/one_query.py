@@ -1,4 +1,4 @@
-"""Sparse attention's forward pass.
+"""Sparse attention's forward pass, for one query at a time.
 
 A program keeps a tile of one query's heads, gathers that query's keys a tile at a time, and keeps
 an online softmax. When queries are few, it splits each one's slots, and a second kernel combines
@@ -17,14 +17,8 @@ from jax_dsa._core.gpu import multiprocessors
 from jax_dsa._formats.slots import split_kv
 from jax_dsa.kernels.attention import WIDEST, channel_tiles
 from jax_dsa.kernels.common.launch import launch, read_size
-from jax_dsa.kernels.common.tiles import (
-    LOG2_E,
-    has_large_shared_memory,
-    load_tile,
-    locate_heads,
-    store_tile,
-    tile_size,
-)
+from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
+from jax_dsa.kernels.common.tiles import LOG2_E, load_tile, locate_heads, store_tile
 
 
 def attention(

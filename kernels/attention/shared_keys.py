@@ -1,0 +1,187 @@
+"""Launches the kernels in which neighbouring queries share keys, over windows and over unions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+from jax import ShapeDtypeStruct
+
+from jax_dsa._core.chunks import even_size
+from jax_dsa._core.dims import Dim, ceil_div
+from jax_dsa._formats.key_table import KeyTable
+from jax_dsa._formats.slots import Arrays
+from jax_dsa.kernels.attention.key_tiles import differentiate_keys, plan_walks
+from jax_dsa.kernels.attention.tile_backward import differentiate_tiles
+from jax_dsa.kernels.attention.tile_forward import attend_in_tiles
+from jax_dsa.kernels.attention.tiling import Tiling, tiling_of
+from jax_dsa.kernels.attention.unions import find_unions
+from jax_dsa.kernels.common.launch import launch
+from jax_dsa.kernels.common.tiles import LOG2_E
+
+_LEAST_SHARE = 2.0**-60  # Keeps the bias finite where a sink takes all the weight.
+
+
+def over_windows(
+    *,
+    q: jax.Array,
+    table: KeyTable,
+    sinks: Any,
+    starts: Any,
+    ends: Any,
+    scale: float,
+    value_dim: int,
+    **_: Any,
+) -> Arrays:
+    tiling = tiling_of("windows", q, value_dim)
+    inputs = {
+        "q": q,
+        "sinks": sinks,
+        "keys": table.keys,
+        "values": table.values,
+        "starts": starts,
+        "ends": ends,
+    }
+    return _launch(attend_in_tiles, tiling, scale, inputs, _results(q, value_dim))
+
+
+def over_windows_backward(
+    *,
+    table: KeyTable,
+    starts: Any,
+    ends: jax.Array,
+    scale: float,
+    value_dim: int,
+    wanted: frozenset[str],
+    **call: Any,
+) -> Arrays:
+    q, keys, values = call["q"], table.keys, table.values
+    inputs = _heads(**call) | {"keys": keys, "values": values, "starts": starts, "ends": ends}
+    outputs = {"d_keys": None, "d_values": None, "d_q": _like(q)}
+    results = _launch(
+        differentiate_tiles, tiling_of("windows_d_q", q, value_dim), scale, inputs, outputs
+    )
+    if wanted.isdisjoint({"d_keys", "d_values"}):
+        return results
+    tiling = tiling_of("windows_d_keys", q, value_dim)
+    tasks = keys.shape[0] * ceil_div(keys.shape[1], tiling.KEYS) * tiling.GROUPS
+    return results | launch(
+        differentiate_keys,
+        tasks=tasks,
+        inputs=inputs | {"walks": plan_walks(starts, ends, keys.shape[1], tiling)},
+        sizes={"queries": q.shape[1], "key_count": keys.shape[1], "tasks": tasks},
+        outputs={"d_keys": _like(keys), "d_values": _like(values)},
+        **_constants(tiling, scale),
+    )
+
+
+def over_unions(
+    *, q: jax.Array, keys: jax.Array, values: jax.Array, sinks: Any, value_dim: int, **call: Any
+) -> Arrays:
+    inputs = {"q": q, "sinks": sinks, "keys": keys, "values": values}
+    tiling = tiling_of("unions", q, value_dim)
+    return _in_chunks(attend_in_tiles, tiling, inputs, _results(q, value_dim), **call)
+
+
+def over_unions_backward(
+    *, keys: jax.Array, values: jax.Array, value_dim: int, wanted: frozenset[str], **call: Any
+) -> Arrays:
+    q, stored = call["q"], {"d_keys": keys, "d_values": values}
+    outputs = {
+        name: jnp.zeros(x.shape, jnp.float32) if name in wanted else None
+        for name, x in stored.items()
+    }
+    results = _in_chunks(
+        differentiate_tiles,
+        tiling_of("unions_backward", q, value_dim),
+        _heads(**call) | {"keys": keys, "values": values},
+        outputs | {"d_q": _like(q)},
+        **call,
+    )
+    return {name: x.astype(q.dtype) for name, x in results.items()}
+
+
+def _in_chunks(
+    kernel: triton.JITFunction,
+    tiling: Tiling,
+    inputs: dict[str, Any],
+    outputs: dict[str, Any],
+    *,
+    indices: jax.Array,
+    scale: float,
+    memory_budget: int,
+    **_: Any,
+) -> Arrays:
+    """Finds as many unions as half the budget holds, and runs `kernel` on their tiles in place."""
+    tiles, capacity = tiling.query_tiles(inputs["q"]), tiling.QUERIES * indices.shape[2]
+    size, keys = even_size(tiles, memory_budget // 2 // (8 * capacity)), inputs["keys"].shape[1]
+
+    def run(first_tile: jax.Array | None, results: dict[str, Any]) -> Arrays:
+        unions = find_unions(indices, keys, tiling.QUERIES, first_tile, size, memory_budget // 2)
+        chunk = inputs | unions | {"first_tile": first_tile}
+        return _launch(kernel, tiling, scale, chunk, outputs | results, size, capacity)
+
+    if size == tiles:
+        return run(None, {})
+    zeros = {name: jnp.zeros_like(x) for name, x in outputs.items() if x is not None}
+    chunks = jnp.int32(0), jnp.int32(ceil_div(tiles, size))
+    return jax.lax.fori_loop(*chunks, lambda chunk, results: run(chunk * size, results), zeros)
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    tiling: Tiling,
+    scale: float,
+    inputs: dict[str, Any],
+    outputs: dict[str, Any],
+    chunk_tiles: Dim | None = None,
+    capacity: int = 0,
+) -> Arrays:
+    """Runs a task for each group of each tile of queries, or of each tile of a chunk."""
+    q, tiles = inputs["q"], tiling.query_tiles(inputs["q"])
+    tasks = (tiles if chunk_tiles is None else chunk_tiles) * tiling.GROUPS
+    optional = "starts", "ends", "unions", "owners", "union_sizes", "first_tile"
+    return launch(
+        kernel,
+        tasks=tasks,
+        inputs=dict.fromkeys(optional) | inputs,
+        sizes={
+            "capacity": capacity,
+            "queries": q.shape[1],
+            "key_count": inputs["keys"].shape[1],
+            "tiles": tiles,
+            "tasks": tasks,
+        },
+        outputs=outputs,
+        **_constants(tiling, scale),
+    )
+
+
+def _heads(
+    *,
+    q: jax.Array,
+    d_out: jax.Array,
+    lse: jax.Array,
+    kept: jax.Array,
+    d_common: jax.Array,
+    **_: Any,
+) -> dict[str, Any]:
+    """Folds the sinks' share into the two numbers that `tile_backward` takes for each head."""
+    kept = jnp.maximum(kept, _LEAST_SHARE)
+    shift = jnp.where(jnp.isfinite(d_common), lse * LOG2_E.value - jnp.log2(kept), jnp.nan)
+    return {"q": q, "d_out": d_out, "shift": shift, "bias": d_common / kept}
+
+
+def _constants(tiling: Tiling, scale: float) -> dict[str, Any]:
+    return {"SCALE": scale, "TILING": tiling, "num_warps": tiling.WARPS, "num_stages": 1}
+
+
+def _results(q: jax.Array, value_dim: int) -> dict[str, ShapeDtypeStruct]:
+    return {
+        "out": ShapeDtypeStruct((*q.shape[:-1], value_dim), q.dtype),
+        "lse": ShapeDtypeStruct(q.shape[:-1], jnp.float32),
+    }
+
+
+def _like(x: Any) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(x.shape, x.dtype)

@@ -1,0 +1,132 @@
+"""Neighbouring queries share keys, and it never shows in a result."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jax_dsa
+from jax_dsa.kernels.attention import sharing
+from tests.ops.attention.test_attention import (
+    BF16,
+    F16,
+    F32,
+    assert_matches_dense,
+    normal,
+    ragged_indices,
+    with_gradients,
+)
+from tests.support import dense
+
+pytestmark = pytest.mark.implementations("triton")
+
+
+@pytest.fixture(autouse=True)
+def on_unions(monkeypatch, caplog):
+    """Lets small calls share keys, and checks that they did, both ways."""
+    monkeypatch.setattr(sharing, "_LEAST_WAVES", 0)
+    monkeypatch.setattr(sharing, "_BUDGET_PER_KEY", 0)
+    caplog.set_level("DEBUG", "jax_dsa")
+    yield
+    lines = (vars(record) for record in caplog.get_records("call"))
+    taken = {(line["op"], line["route"]) for line in lines if "route" in line}
+    assert {(f"sparse_attention{way}", "triton_unions") for way in ("", " backward")} <= taken
+
+
+def selection(kind, rows, k, keys):
+    rng = np.random.default_rng(5)
+    if kind == "ragged":
+        return ragged_indices(rows, k, keys)
+    if kind == "disjoint":
+        return rng.permutation(keys)[: np.prod(rows) * k].reshape(*rows, k)
+    indices = np.argsort(rng.normal(size=keys) + 0.3 * rng.normal(size=(*rows, keys)))[..., :k]
+    indices = np.where(
+        rng.random(indices.shape) < 0.1, rng.choice([-1, keys], indices.shape), indices
+    )
+    if kind == "one repeat":
+        indices[0, 3, :2] = 7
+    return indices
+
+
+@pytest.mark.parametrize(
+    ("kind", "queries", "keys", "k", "heads", "groups", "channels", "budget"),
+    [
+        ("similar", 70, 300, 40, 8, 2, 32, None),
+        ("one repeat", 37, 90, 20, 3, 1, 24, 12_000),
+        ("ragged", 33, 50, 70, 2, 2, 16, 1),
+        ("disjoint", 16, 5000, 9, 12, 1, 16, None),
+        pytest.param("similar", 300, 2500, 600, 8, 2, 128, 1 << 20, marks=pytest.mark.large),
+        pytest.param("similar", 90, 400, 100, 24, 2, 256, None, marks=pytest.mark.large),
+        pytest.param("ragged", 90, 400, 100, 9, 3, 64, None, marks=pytest.mark.large),
+    ],
+)
+def test_any_selection(implementation, kind, queries, keys, k, heads, groups, channels, budget):
+    shapes = (2, queries, heads, channels), *[(2, keys, groups, channels)] * 2
+    indices = selection(kind, (2, queries), k, keys)
+    counts = np.zeros((2, queries, keys + 1), int)
+    np.add.at(
+        counts,
+        (*np.indices(indices.shape)[:2], np.where(indices < 0, keys, indices.clip(max=keys))),
+        1,
+    )
+    options = {"return_lse": True, "memory_budget": budget, "implementation": implementation}
+    assert_matches_dense(
+        lambda q, k, v, sinks: jax_dsa.sparse_attention(q, k, v, indices, sinks=sinks, **options),
+        partial(dense.attention, counts=counts[..., :keys]),
+        (
+            *normal(F16 if channels < 64 else BF16, *shapes),
+            normal(F32, heads)[0] if heads % 3 else None,
+        ),
+    )
+
+
+@pytest.mark.parametrize("poison", [np.nan, -np.inf])
+@pytest.mark.parametrize("poisoned", ["q", "k", "v", "d_out"])
+def test_nothing_leaks_between_neighbours(implementation, poisoned, poison):
+    """Query 5 alone chooses keys 16 to 19, and nobody chooses those after them."""
+    is_alone = np.arange(20) == 5
+    indices = np.where(
+        is_alone[:, None], np.arange(16, 20), selection("similar", (20,), 4, 16) % 16
+    )
+    attend = partial(jax_dsa.sparse_attention, indices=indices, implementation=implementation)
+    run = jax.jit(with_gradients(attend))
+    shapes = (20, 4, 16), (24, 1, 16), (24, 1, 16), (20, 4, 16)
+    arrays = dict(zip(["q", "k", "v", "d_out"], normal(F16, *shapes), strict=True))
+    arrays["q"][5] = 1  # So an infinite key gives a logit of -inf, and a finite output.
+
+    def results():
+        *operands, d_out = arrays.values()
+        return [np.asarray(x, np.float32) for x in jax.tree.leaves(run(operands, d_out))]
+
+    clean = results()
+    arrays["k"][20:] = arrays["v"][20:] = np.nan
+    arrays[poisoned][5 if poisoned in ("q", "d_out") else 17] = poison
+    dirty = results()
+    is_touched = [is_alone, is_alone, *[np.arange(24) // 4 == 4] * 2]
+    for got, expected, touched in zip(dirty, clean, is_touched, strict=True):
+        dense.assert_close(got[~touched], expected[~touched], F16)
+    assert not all(np.isfinite(x).all() for x in dirty)
+
+
+def test_a_sink_may_take_all_the_weight(implementation):
+    indices, options = selection("similar", (16,), 8, 20), {"implementation": implementation}
+    assert_matches_dense(
+        lambda q, k, v: jax_dsa.sparse_attention(
+            q, k, v, indices, sinks=jnp.array([200.0, 0]), return_lse=True, **options
+        ),
+        partial(dense.attention, sinks=np.array([200.0, 0]), counts=dense.counts_of(indices, 20)),
+        normal(F16, (16, 2, 16), (20, 1, 16), (20, 1, 16)),
+    )
+
+
+@pytest.mark.gpu
+def test_outputs_and_the_queries_gradient_repeat_bit_for_bit():
+    indices = selection("one repeat", (2, 2000), 300, 3000)
+    *operands, d_out = normal(BF16, (2, 2000, 8, 128), *[(2, 3000, 2, 128)] * 2, (2, 2000, 8, 128))
+    run = jax.jit(with_gradients(partial(jax_dsa.sparse_attention, indices=indices)))
+    first, *others = (jax.tree.leaves(run(operands, d_out))[:2] for _ in range(5))
+    for other in others:
+        jax.tree.map(assert_array_equal, first, other)
