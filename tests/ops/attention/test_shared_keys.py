@@ -87,13 +87,13 @@ def test_any_selection(implementation, kind, queries, keys, k, heads, groups, ch
 @pytest.mark.parametrize("poisoned", ["q", "k", "v", "d_out"])
 def test_nothing_leaks_between_neighbours(implementation, poisoned, poison):
     """Query 5 alone chooses keys 16 to 19, and nobody chooses those after them."""
-    is_alone = np.arange(20) == 5
+    is_alone = np.arange(16) == 5
     indices = np.where(
-        is_alone[:, None], np.arange(16, 20), selection("similar", (20,), 4, 16) % 16
+        is_alone[:, None], np.arange(16, 20), selection("similar", (16,), 4, 16) % 16
     )
     attend = partial(jax_dsa.sparse_attention, indices=indices, implementation=implementation)
     run = jax.jit(with_gradients(attend))
-    shapes = (20, 4, 16), (24, 1, 16), (24, 1, 16), (20, 4, 16)
+    shapes = (16, 16, 16), (24, 1, 16), (24, 1, 16), (16, 16, 16)
     arrays = dict(zip(["q", "k", "v", "d_out"], normal(F16, *shapes), strict=True))
     arrays["q"][5] = 1  # So an infinite key gives a logit of -inf, and a finite output.
 

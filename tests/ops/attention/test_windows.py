@@ -115,12 +115,12 @@ def test_an_index_outside_the_window_names_no_key(implementation):
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("poisoned", ["q", "k", "v", "d_out"])
 def test_nothing_leaks_between_windows(implementation, poisoned, poison):
-    """Query 20 alone sees keys 16 to 19. Its neighbours see those before, and none those after."""
-    is_alone = np.arange(40) == 20
+    """Query 2 alone sees keys 16 to 19. Its neighbours see those before, and none those after."""
+    is_alone = np.arange(16) == 2
     window = {"starts": np.where(is_alone, 16, 0), "ends": np.where(is_alone, 20, 16)}
     attend = partial(jax_dsa.sparse_attention, implementation=implementation, **window)
     run = jax.jit(with_gradients(attend))
-    shapes = (40, 4, 16), (24, 2, 16), (24, 2, 16), (40, 4, 16)
+    shapes = (16, 16, 16), (24, 1, 16), (24, 1, 16), (16, 16, 16)
     arrays = dict(zip(["q", "k", "v", "d_out"], normal(F16, *shapes), strict=True))
 
     def results():
@@ -129,12 +129,13 @@ def test_nothing_leaks_between_windows(implementation, poisoned, poison):
 
     clean = results()
     arrays["k"][20:] = arrays["v"][20:] = np.nan
-    arrays[poisoned][20 if poisoned in ("q", "d_out") else 17] = poison
+    arrays[poisoned][2 if poisoned in ("q", "d_out") else 17] = poison
+    dirty = results()
     is_touched = [is_alone, is_alone, *[np.arange(24) // 4 == 4] * 2]
-    for got, expected, touched in zip(results(), clean, is_touched, strict=True):
+    for got, expected, touched in zip(dirty, clean, is_touched, strict=True):
         dense.assert_close(got[~touched], expected[~touched], F16)
-    out, _, _, d_v = results()
-    assert not np.isfinite(d_v[17] if poisoned == "d_out" else out[20]).any()
+    out, _, _, d_v = dirty
+    assert not np.isfinite(d_v[17] if poisoned == "d_out" else out[2]).any()
 
 
 @pytest.mark.parametrize(("queries", "keys", "end"), [(0, 4, 2), (3, 0, 2), (3, 4, -1)])
