@@ -107,7 +107,8 @@ def _differentiate(
     walk, steps, inner_start, inner_end = plan_walk(context, in_launch, query, only, TILING)
     # An addition to the keys cannot be taken back, so it must be right the first time.
     rows = load_heads(heads, vector, is_row, TILING, context.unions is not None)
-    sums = tl.zeros([vector.shape[0], TILING.PADDED_CHANNELS], tl.float32)
+    WIDTH: tl.constexpr = TILING.PADDED_CHANNELS
+    sums = tl.zeros([vector.shape[0], WIDTH], tl.float32)
 
     if context.unions is None:
         for step in tl.range(inner_start, inner_end, num_stages=STAGES):

@@ -73,7 +73,8 @@ def _attend(
     q_tile = load_tile(q, vector, is_row, 0, TILING.CHANNELS, TILING.PADDED_CHANNELS)
     top = tl.full(vector.shape, -3e38, tl.float32)
     total = tl.zeros(vector.shape, tl.float32)
-    sums = tl.zeros([vector.shape[0], TILING.PADDED_VALUE_DIM], tl.float32)
+    WIDTH: tl.constexpr = TILING.PADDED_VALUE_DIM
+    sums = tl.zeros([vector.shape[0], WIDTH], tl.float32)
 
     if context.unions is None:
         for step in tl.range(inner_start, inner_end, num_stages=STAGES):
