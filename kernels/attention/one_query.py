@@ -20,6 +20,8 @@ from jax_dsa.kernels.common.launch import launch, read_size
 from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
 from jax_dsa.kernels.common.tiles import LOG2_E, load_tile, locate_heads, store_tile
 
+_WAVES_IF_UNSURE = 32
+
 
 def attention(
     *,
@@ -30,8 +32,10 @@ def attention(
     sinks: jax.Array | None,
     scale: float,
     value_dim: int,
+    is_needed: jax.Array | None = None,
     **_: Any,
 ) -> dict[str, jax.Array]:
+    """If `is_needed` is false on the device, it does nothing and its results are undefined."""
     entries, queries, groups, heads, channels = q.shape
     value_tile, key_tile = channel_tiles(channels, value_dim, is_latent=values is None)
     is_wide, has_room = value_tile + key_tile > 256, has_large_shared_memory()
@@ -44,9 +48,11 @@ def attention(
     kv = split_kv(indices, keys.shape[1], 64, tasks, workers)
     shape = (entries, queries, kv.splits, groups, heads)
     is_whole = kv.splits == 1
+    tasks *= kv.splits
     results = launch(
         attend_to_slots,
-        tasks=tasks * kv.splits,
+        # Even programs with nothing to do take time to start.
+        tasks=tasks if is_needed is None else min(tasks, _WAVES_IF_UNSURE * workers),
         inputs={
             "q": q,
             "keys": keys,
@@ -54,8 +60,9 @@ def attention(
             "indices": kv.indices,
             "lengths": kv.lengths,
             "sinks": sinks if is_whole else None,
+            "is_needed": None if is_needed is None else is_needed.astype(jnp.int32),
         },
-        sizes={"tasks": tasks * kv.splits, "queries": queries, "key_count": keys.shape[1]},
+        sizes={"tasks": tasks, "queries": queries, "key_count": keys.shape[1]},
         outputs={
             "out": jax.ShapeDtypeStruct((*shape, value_dim), q.dtype if is_whole else jnp.float32),
             "lse": jax.ShapeDtypeStruct(shape, jnp.float32),
@@ -101,6 +108,7 @@ def attend_to_slots(
     indices: tl.tensor,
     lengths: tl.tensor,
     sinks: tl.tensor,
+    is_needed: tl.tensor,
     tasks: tl.tensor,
     queries: tl.tensor,
     key_count: tl.tensor,
@@ -119,8 +127,10 @@ def attend_to_slots(
     VALUE_TILE: tl.constexpr,
 ) -> None:
     KEY_START: tl.constexpr = VALUE_TILE if values is None else 0
-    count = read_size(key_count)
-    for task in range(tl.program_id(0), read_size(tasks), tl.num_programs(0)):
+    count, tasks = read_size(key_count), read_size(tasks)
+    if is_needed is not None:
+        tasks *= tl.load(is_needed)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, group, heads, has_head = locate_heads(task, GROUPS, HEADS, HEAD_TILE)
         query = q + row // SPLITS * (GROUPS * HEADS * CHANNELS)
         first_key = row // SPLITS // read_size(queries) * count

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jax_dsa.kernels.common.launch import read_window
+from jax_dsa.kernels.common.launch import read_size, read_window
 from jax_dsa.kernels.common.tiles import load_tile
 
 
@@ -30,15 +30,22 @@ class Context(NamedTuple):
 
 
 @triton.jit
+def count_tasks(tiles: tl.tensor, chunk: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """There is one for each group of each of the `tiles`, or else of each tile in `chunk`."""
+    count = read_size(tiles) if chunk is None else tl.load(chunk + 1) - tl.load(chunk)
+    return count * TILING.GROUPS
+
+
+@triton.jit
 def locate_task(
-    task: tl.tensor, tasks: tl.tensor, first_tile: tl.tensor, TILING: tl.constexpr
+    task: tl.tensor, tasks: tl.tensor, chunk: tl.tensor, TILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A task's tile, that tile's number in this launch, and its group.
 
     Later queries tend to see more keys, so they go first, and short tasks fill the last wave.
     """
     in_launch = (tasks - 1 - task) // TILING.GROUPS
-    tile = in_launch if first_tile is None else in_launch + tl.load(first_tile)
+    tile = in_launch if chunk is None else in_launch + tl.load(chunk)
     return tile, in_launch, task % TILING.GROUPS
 
 

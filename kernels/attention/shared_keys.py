@@ -11,7 +11,9 @@ from jax_dsa._core.chunks import even_size
 from jax_dsa._core.dims import Dim, ceil_div
 from jax_dsa._formats.key_table import KeyTable
 from jax_dsa._formats.slots import Arrays
+from jax_dsa.kernels.attention import one_query
 from jax_dsa.kernels.attention.key_tiles import differentiate_keys, plan_walks
+from jax_dsa.kernels.attention.overlap import sharing_pays
 from jax_dsa.kernels.attention.tile_backward import differentiate_tiles
 from jax_dsa.kernels.attention.tile_forward import attend_in_tiles
 from jax_dsa.kernels.attention.tiling import Tiling, tiling_of
@@ -75,29 +77,25 @@ def over_windows_backward(
     )
 
 
-def over_unions(
-    *, q: jax.Array, keys: jax.Array, values: jax.Array, sinks: Any, value_dim: int, **call: Any
-) -> Arrays:
-    inputs = {"q": q, "sinks": sinks, "keys": keys, "values": values}
-    tiling = tiling_of("unions", q, value_dim)
-    return _in_chunks(attend_in_tiles, tiling, inputs, _results(q, value_dim), **call)
+def over_unions(**call: Any) -> Arrays:
+    """Both kernels are launched, and the device decides which does the work, so no host waits."""
+    tiling = tiling_of("unions", call["q"], call["value_dim"])
+    pays = sharing_pays(call["indices"], call["keys"].shape[1], tiling)
+    unshared = one_query.attention(**call, is_needed=~pays)
+    inputs = {name: call[name] for name in ("q", "sinks", "keys", "values")}
+    return _in_chunks(attend_in_tiles, tiling, inputs, unshared, pays, **call)
 
 
 def over_unions_backward(
     *, keys: jax.Array, values: jax.Array, value_dim: int, wanted: frozenset[str], **call: Any
 ) -> Arrays:
     q, stored = call["q"], {"d_keys": keys, "d_values": values}
-    outputs = {
-        name: jnp.zeros(x.shape, jnp.float32) if name in wanted else None
-        for name, x in stored.items()
-    }
-    results = _in_chunks(
-        differentiate_tiles,
-        tiling_of("unions_backward", q, value_dim),
-        _heads(**call) | {"keys": keys, "values": values},
-        outputs | {"d_q": _like(q)},
-        **call,
-    )
+    sums = {name: jnp.zeros(x.shape, jnp.float32) for name, x in stored.items() if name in wanted}
+    # Without the barrier, XLA makes one array of the two, and logs a warning about it.
+    outputs = dict.fromkeys(stored) | jax.lax.optimization_barrier(sums) | {"d_q": _like(q)}
+    inputs = _heads(**call) | {"keys": keys, "values": values}
+    tiling = tiling_of("unions_backward", q, value_dim)
+    results = _in_chunks(differentiate_tiles, tiling, inputs, outputs, True, **call)
     return {name: x.astype(q.dtype) for name, x in results.items()}
 
 
@@ -106,6 +104,7 @@ def _in_chunks(
     tiling: Tiling,
     inputs: dict[str, Any],
     outputs: dict[str, Any],
+    is_needed: jax.Array | bool,
     *,
     indices: jax.Array,
     scale: float,
@@ -116,16 +115,17 @@ def _in_chunks(
     tiles, capacity = tiling.query_tiles(inputs["q"]), tiling.QUERIES * indices.shape[2]
     size, keys = even_size(tiles, memory_budget // 2 // (8 * capacity)), inputs["keys"].shape[1]
 
-    def run(first_tile: jax.Array | None, results: dict[str, Any]) -> Arrays:
-        unions = find_unions(indices, keys, tiling.QUERIES, first_tile, size, memory_budget // 2)
-        chunk = inputs | unions | {"first_tile": first_tile}
-        return _launch(kernel, tiling, scale, chunk, outputs | results, size, capacity)
+    def run(number: jax.Array, results: dict[str, Any]) -> Arrays:
+        first = number * size
+        chunk = jnp.stack([first, jnp.where(is_needed, jnp.minimum(first + size, tiles), first)])
+        unions = find_unions(indices, keys, tiling.QUERIES, chunk, size, memory_budget // 2)
+        chunk_inputs = inputs | unions | {"chunk": chunk}
+        return _launch(kernel, tiling, scale, chunk_inputs, outputs | results, size, capacity)
 
-    if size == tiles:
-        return run(None, {})
-    zeros = {name: jnp.zeros_like(x) for name, x in outputs.items() if x is not None}
-    chunks = jnp.int32(0), jnp.int32(ceil_div(tiles, size))
-    return jax.lax.fori_loop(*chunks, lambda chunk, results: run(chunk * size, results), zeros)
+    results, chunks = run(jnp.int32(0), {}), ceil_div(tiles, size)
+    if chunks == 1:
+        return results
+    return jax.lax.fori_loop(jnp.int32(1), jnp.int32(chunks), run, results)
 
 
 def _launch(
@@ -138,19 +138,18 @@ def _launch(
     capacity: int = 0,
 ) -> Arrays:
     """Runs a task for each group of each tile of queries, or of each tile of a chunk."""
-    q, tiles = inputs["q"], tiling.query_tiles(inputs["q"])
-    tasks = (tiles if chunk_tiles is None else chunk_tiles) * tiling.GROUPS
-    optional = "starts", "ends", "unions", "owners", "union_sizes", "first_tile"
+    q = inputs["q"]
+    tiles = tiling.query_tiles(q) if chunk_tiles is None else chunk_tiles
+    optional = "starts", "ends", "unions", "owners", "union_sizes", "chunk"
     return launch(
         kernel,
-        tasks=tasks,
+        tasks=tiles * tiling.GROUPS,
         inputs=dict.fromkeys(optional) | inputs,
         sizes={
             "capacity": capacity,
             "queries": q.shape[1],
             "key_count": inputs["keys"].shape[1],
             "tiles": tiles,
-            "tasks": tasks,
         },
         outputs=outputs,
         **_constants(tiling, scale),

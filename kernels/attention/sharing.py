@@ -74,10 +74,13 @@ def unions_refusal(*, indices: jax.Array, memory_budget: int, **call: Any) -> st
 
 
 def unions_backward_refusal(*, deterministic: bool, **call: Any) -> str | None:
-    """What the forward route takes, unless `deterministic=True`."""
+    """What the forward route takes, with up to 128 channels, unless `deterministic=True`."""
     if deterministic:
         return "it adds to the keys in no fixed order, so it is not deterministic"
-    return unions_refusal(**call)
+    if reason := unions_refusal(**call):
+        return reason
+    widest = max(call["q"].shape[-1], call["value_dim"])
+    return f"it gains little past 128 channels, got {widest}" if widest > 128 else None
 
 
 def _refusal(
@@ -85,7 +88,7 @@ def _refusal(
 ) -> str | None:
     if reason := unfit_vectors("q", q):
         return reason
-    entries, queries, _groups, heads, channels = q.shape
+    entries, queries, groups, heads, channels = q.shape
     if is_symbolic_dim(value_dim) or heads > 16 or max(channels, value_dim) > 256:
         return (
             f"it takes 16 heads a group of 256 channels, got {heads} of {channels} and {value_dim}"
@@ -94,4 +97,4 @@ def _refusal(
         return f"scale must be positive, got {scale}"
     if not is_symbolic_dim(queries) and queries < _FEWEST_QUERIES:
         return f"it needs {_FEWEST_QUERIES} queries for each sequence to share keys, got {queries}"
-    return too_many(queries=entries * queries, keys=keys.shape[1])
+    return too_many(rows=entries * queries * groups, keys=keys.shape[1])

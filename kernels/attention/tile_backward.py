@@ -11,6 +11,7 @@ import triton.language as tl
 
 from jax_dsa.kernels.attention.query_tiles import (
     Context,
+    count_tasks,
     finite,
     has_nan,
     load_step,
@@ -59,12 +60,11 @@ def differentiate_tiles(
     unions: tl.tensor,
     owners: tl.tensor,
     union_sizes: tl.tensor,
-    first_tile: tl.tensor,
+    chunk: tl.tensor,
     capacity: tl.tensor,
     queries: tl.tensor,
     key_count: tl.tensor,
     tiles: tl.tensor,
-    tasks: tl.tensor,
     d_keys: tl.tensor,
     d_values: tl.tensor,
     d_q: tl.tensor,
@@ -76,16 +76,15 @@ def differentiate_tiles(
     context = Context(
         keys, values, starts, ends, unions, owners, union_sizes, capacity, queries, key_count
     )
-    tasks = read_size(tasks)
+    tasks = count_tasks(tiles, chunk, TILING)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        place = locate_task(task, tasks, first_tile, TILING)
-        if place[0] < read_size(tiles):  # noqa: SIM102
-            if _differentiate(
-                heads, d_q, d_keys, d_values, context, place, None, SCALE, TILING, TILING.STAGES
-            ):
-                tl.debug_barrier()
-                for member in tl.range(TILING.QUERIES, loop_unroll_factor=1):
-                    _differentiate(heads, d_q, None, None, context, place, member, SCALE, TILING, 1)
+        place = locate_task(task, tasks, chunk, TILING)
+        if _differentiate(
+            heads, d_q, d_keys, d_values, context, place, None, SCALE, TILING, TILING.STAGES
+        ):
+            tl.debug_barrier()
+            for member in tl.range(TILING.QUERIES, loop_unroll_factor=1):
+                _differentiate(heads, d_q, None, None, context, place, member, SCALE, TILING, 1)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from jax_dsa.kernels.attention.query_tiles import (
     Context,
+    count_tasks,
     has_nan,
     load_step,
     locate_rows,
@@ -28,12 +29,11 @@ def attend_in_tiles(
     unions: tl.tensor,
     owners: tl.tensor,
     union_sizes: tl.tensor,
-    first_tile: tl.tensor,
+    chunk: tl.tensor,
     capacity: tl.tensor,
     queries: tl.tensor,
     key_count: tl.tensor,
     tiles: tl.tensor,
-    tasks: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     SCALE: tl.constexpr,
@@ -43,14 +43,13 @@ def attend_in_tiles(
     context = Context(
         keys, values, starts, ends, unions, owners, union_sizes, capacity, queries, key_count
     )
-    tasks = read_size(tasks)
+    tasks = count_tasks(tiles, chunk, TILING)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        place = locate_task(task, tasks, first_tile, TILING)
-        if place[0] < read_size(tiles):  # noqa: SIM102
-            if _attend(q, sinks, out, lse, context, place, None, SCALE, TILING, TILING.STAGES):
-                tl.debug_barrier()
-                for member in tl.range(TILING.QUERIES, loop_unroll_factor=1):
-                    _attend(q, sinks, out, lse, context, place, member, SCALE, TILING, 1)
+        place = locate_task(task, tasks, chunk, TILING)
+        if _attend(q, sinks, out, lse, context, place, None, SCALE, TILING, TILING.STAGES):
+            tl.debug_barrier()
+            for member in tl.range(TILING.QUERIES, loop_unroll_factor=1):
+                _attend(q, sinks, out, lse, context, place, member, SCALE, TILING, 1)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
 
 type Kernel = Literal["windows", "windows_d_q", "windows_d_keys", "unions", "unions_backward"]
 
-MOST_OWNERS = 32  # A union marks the owners of each key in one word.
+_MOST_OWNERS = 32  # A union marks the owners of each key in one word.
 
 
 class Sizes(NamedTuple):
@@ -21,12 +21,12 @@ class Sizes(NamedTuple):
 
 
 # For up to 128 channels, and then for up to 256.
-WITH_LARGE_SHARED_MEMORY: dict[Kernel, tuple[Sizes, Sizes]] = {
+WITH_LARGE_SHARED_MEMORY: dict[Kernel, tuple[Sizes, ...]] = {
     "windows": (Sizes(128, 64, 8, 3), Sizes(128, 32, 8, 3)),
     "windows_d_q": (Sizes(128, 64, 8, 3), Sizes(64, 32, 4, 3)),
     "windows_d_keys": (Sizes(32, 128, 8, 3), Sizes(32, 64, 8, 2)),
-    "unions": (Sizes(64, 64, 4, 3), Sizes(64, 32, 4, 3)),
-    "unions_backward": (Sizes(128, 64, 8, 2), Sizes(64, 32, 8, 2)),
+    "unions": (Sizes(64, 64, 4, 3), Sizes(128, 64, 8, 3)),
+    "unions_backward": (Sizes(128, 64, 8, 2),),
 }
 _WITH_SMALL_SHARED_MEMORY = (Sizes(64, 32, 4, 2), Sizes(32, 16, 4, 2))
 
@@ -58,6 +58,8 @@ def tiling_of(kernel: Kernel, q: jax.Array, value_dim: int) -> Tiling:
     )
     sizes = choices[max(channels, value_dim) > 128]
     padded_heads = 1 << (heads - 1).bit_length()
+    if kernel == "unions" and padded_heads > 8 and has_large_shared_memory():
+        sizes = choices[1]  # Fewer than 8 queries share too little.
     queries = max(sizes.rows // padded_heads, 1)
     return Tiling(
         GROUPS=groups,
@@ -67,7 +69,7 @@ def tiling_of(kernel: Kernel, q: jax.Array, value_dim: int) -> Tiling:
         PADDED_HEADS=padded_heads,
         PADDED_CHANNELS=tile_size(channels, 256),
         PADDED_VALUE_DIM=tile_size(value_dim, 256),
-        QUERIES=min(queries, MOST_OWNERS) if kernel.startswith("unions") else queries,
+        QUERIES=min(queries, _MOST_OWNERS) if kernel.startswith("unions") else queries,
         KEYS=sizes.keys,
         WARPS=sizes.warps,
         STAGES=sizes.stages,

@@ -18,25 +18,23 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 def find_unions(
-    indices: jax.Array,
-    keys: int,
-    tile_queries: int,
-    first_tile: jax.Array | None,
-    tiles: int,
-    budget: int,
+    indices: jax.Array, keys: int, tile_queries: int, chunk: jax.Array, tiles: int, budget: int
 ) -> dict[str, jax.Array]:
-    """The `unions`, `owners` and `union_sizes` of some tiles. `budget` is for the words."""
-    entries, queries, slots = indices.shape
+    """The `unions`, `owners` and `union_sizes` of the range `chunk` of at most so many `tiles`.
+
+    `budget` is for the words.
+    """
+    _, queries, slots = indices.shape
     most = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors()
     programs = max(min(tiles, most, budget // (4 * keys)), 1)
     lists = jax.ShapeDtypeStruct((tiles, tile_queries * slots), jnp.int32)
     results = launch(
         collect_unions,
         tasks=programs,
-        inputs={"indices": indices, "first_tile": first_tile},
-        sizes={"entries": entries, "queries": queries, "key_count": keys, "tiles": tiles},
+        inputs={"indices": indices, "chunk": chunk},
+        sizes={"queries": queries, "key_count": keys},
         outputs={
-            "words": jnp.zeros((programs, keys), jnp.int32),
+            "words": jax.ShapeDtypeStruct((programs, keys), jnp.int32),
             "unions": lists,
             "owners": lists,
             "union_sizes": jax.ShapeDtypeStruct((tiles,), jnp.int32),
@@ -54,11 +52,9 @@ def find_unions(
 @triton.jit
 def collect_unions(
     indices: tl.tensor,
-    first_tile: tl.tensor,
-    entries: tl.tensor,
+    chunk: tl.tensor,
     queries: tl.tensor,
     key_count: tl.tensor,
-    tiles: tl.tensor,
     words: tl.tensor,
     unions: tl.tensor,
     owners: tl.tensor,
@@ -67,17 +63,20 @@ def collect_unions(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    entries, queries, count = read_size(entries), read_size(queries), read_size(key_count)
+    queries, count = read_size(queries), read_size(key_count)
+    first_tile, entry_tiles = tl.load(chunk), tl.cdiv(queries, QUERIES)
+    tiles = tl.load(chunk + 1) - first_tile
     words += tl.program_id(0).to(tl.int64) * count
     lane = tl.arange(0, BLOCK)
-    for task in range(tl.program_id(0), read_size(tiles), tl.num_programs(0)):
-        tile = task if first_tile is None else task + tl.load(first_tile)
-        entry, first_query = (
-            tile // tl.cdiv(queries, QUERIES),
-            tile % tl.cdiv(queries, QUERIES) * QUERIES,
-        )
-        chosen = indices + (tl.cast(entry, tl.int64) * queries + first_query) * SLOTS
-        slots = tl.where(entry < entries, tl.minimum(queries - first_query, QUERIES) * SLOTS, 0)
+    for first in range(0, tl.where(tl.program_id(0) < tiles, count, 0), BLOCK):
+        tl.store(words + first + lane, 0, first + lane < count)
+    tl.debug_barrier()
+
+    for task in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        entry = tl.cast((first_tile + task) // entry_tiles, tl.int64)
+        first_query = (first_tile + task) % entry_tiles * QUERIES
+        chosen = indices + (entry * queries + first_query) * SLOTS
+        slots = tl.minimum(queries - first_query, QUERIES) * SLOTS
         offset = tl.cast(task, tl.int64) * (QUERIES * SLOTS)
 
         # Mark. `unmet` ends as the slots that name a key, less the bits that they set.

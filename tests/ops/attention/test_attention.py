@@ -1,5 +1,6 @@
 """Sparse attention and its gradients, on every implementation."""
 
+import itertools
 import re
 from functools import partial
 
@@ -122,27 +123,31 @@ def test_blocks_keep_pace_over_more_keys_than_the_cache_holds(heads):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-def test_backward_passes_may_overlap():
+def test_backward_passes_may_overlap(monkeypatch):
     """They share the counter that keeps blocks in step, which must change no result."""
     q, kv = normal(F16, (2, 600, 64, 576), (2, 20_000, 576))
-    indices = ragged_indices((2, 600), 512, 20_000)
+    calls = [(q[i], kv[i], ragged_indices((600,), 512 + 64 * i, 20_000)) for i in range(2)]
+    ffi_call, streams = jax.ffi.ffi_call, itertools.count(1)
 
     def gradients(q, kv, indices):
         attend = partial(jax_dsa.sparse_mla, value_dim=512, implementation="native")
         return jax.grad(lambda *x: attend(*x, indices).astype(F32).sum(), (0, 1))(q, kv)
 
-    def on_stream(number, *operands):
-        place = {
-            "compute_type": f"gpu_stream:{number}",
-            "out_memory_spaces": jax.memory.Space.Device,
-        }
-        return compute_on(gradients, **place)(*operands)
+    def on_its_own_stream(target, types):
+        if target != "jax_dsa_sparse_mla_backward_v1":
+            return ffi_call(target, types)
+        place = partial(
+            compute_on,
+            compute_type=f"gpu_stream:{next(streams)}",
+            out_memory_spaces=jax.memory.Space.Device,
+        )
+        return lambda *x, **options: place(partial(ffi_call(target, types), **options))(*x)
 
-    calls = jax.device_put(list(zip(q, kv, indices, strict=True)))
-    both = jax.jit(lambda calls: [on_stream(i + 1, *call) for i, call in enumerate(calls)])
+    expected = [jax.jit(gradients)(*call) for call in calls]
+    monkeypatch.setattr(jax.ffi, "ffi_call", on_its_own_stream)
+    both = jax.jit(lambda calls: [gradients(*call) for call in calls])
     both = both.lower(calls).compile({"xla_gpu_experimental_stream_annotation": True})
     assert len(set(re.findall(r'_xla_stream_annotation="(\d)"', both.as_text()))) == 2
-    expected = [jax.jit(gradients)(*call) for call in calls]
     for _ in range(10):
         for (d_q, d_kv), alone in zip(both(calls), expected, strict=True):
             assert_array_equal(d_q, alone[0])

@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 import jax_dsa
 from jax_dsa.kernels.attention import sharing
+from jax_dsa.kernels.attention.overlap import sharing_pays
+from jax_dsa.kernels.attention.tiling import tiling_of
 from tests.ops.attention.test_attention import (
     BF16,
     F16,
@@ -24,16 +26,21 @@ from tests.support import dense
 pytestmark = pytest.mark.implementations("triton")
 
 
-@pytest.fixture(autouse=True)
-def on_unions(monkeypatch, caplog):
-    """Lets small calls share keys, and checks that they did, both ways."""
+@pytest.fixture
+def on_unions(request, monkeypatch, caplog):
+    """Makes small calls take the route and share their keys, and checks that they took it."""
+    from jax_dsa.kernels.attention import shared_keys
+
     monkeypatch.setattr(sharing, "_LEAST_WAVES", 0)
     monkeypatch.setattr(sharing, "_BUDGET_PER_KEY", 0)
+    monkeypatch.setattr(
+        shared_keys, "sharing_pays", lambda *_: jnp.array(getattr(request, "param", True))
+    )
     caplog.set_level("DEBUG", "jax_dsa")
     yield
     lines = (vars(record) for record in caplog.get_records("call"))
     taken = {(line["op"], line["route"]) for line in lines if "route" in line}
-    assert {(f"sparse_attention{way}", "triton_unions") for way in ("", " backward")} <= taken
+    assert ("sparse_attention", "triton_unions") in taken
 
 
 def selection(kind, rows, k, keys):
@@ -63,7 +70,9 @@ def selection(kind, rows, k, keys):
         pytest.param("ragged", 90, 400, 100, 9, 3, 64, None, marks=pytest.mark.large),
     ],
 )
-def test_any_selection(implementation, kind, queries, keys, k, heads, groups, channels, budget):
+def test_any_selection(
+    implementation, on_unions, kind, queries, keys, k, heads, groups, channels, budget
+):
     shapes = (2, queries, heads, channels), *[(2, keys, groups, channels)] * 2
     indices = selection(kind, (2, queries), k, keys)
     counts = np.zeros((2, queries, keys + 1), int)
@@ -85,7 +94,7 @@ def test_any_selection(implementation, kind, queries, keys, k, heads, groups, ch
 
 @pytest.mark.parametrize("poison", [np.nan, -np.inf])
 @pytest.mark.parametrize("poisoned", ["q", "k", "v", "d_out"])
-def test_nothing_leaks_between_neighbours(implementation, poisoned, poison):
+def test_nothing_leaks_between_neighbours(implementation, on_unions, poisoned, poison):
     """Query 5 alone chooses keys 16 to 19, and nobody chooses those after them."""
     is_alone = np.arange(16) == 5
     indices = np.where(
@@ -111,7 +120,8 @@ def test_nothing_leaks_between_neighbours(implementation, poisoned, poison):
     assert not all(np.isfinite(x).all() for x in dirty)
 
 
-def test_a_sink_may_take_all_the_weight(implementation):
+@pytest.mark.parametrize("on_unions", [True, False], ids=["shared", "apart"], indirect=True)
+def test_a_sink_may_take_all_the_weight(implementation, on_unions):
     indices, options = selection("similar", (16,), 8, 20), {"implementation": implementation}
     assert_matches_dense(
         lambda q, k, v: jax_dsa.sparse_attention(
@@ -123,10 +133,35 @@ def test_a_sink_may_take_all_the_weight(implementation):
 
 
 @pytest.mark.gpu
-def test_outputs_and_the_queries_gradient_repeat_bit_for_bit():
+def test_outputs_and_the_queries_gradient_repeat_bit_for_bit(on_unions):
     indices = selection("one repeat", (2, 2000), 300, 3000)
     *operands, d_out = normal(BF16, (2, 2000, 8, 128), *[(2, 3000, 2, 128)] * 2, (2, 2000, 8, 128))
     run = jax.jit(with_gradients(partial(jax_dsa.sparse_attention, indices=indices)))
     first, *others = (jax.tree.leaves(run(operands, d_out))[:2] for _ in range(5))
     for other in others:
         jax.tree.map(assert_array_equal, first, other)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "expected"),
+    [("similar", 900, True), ("disjoint", 30_000, False), ("ragged", 200, False)],
+)
+def test_sharing_pays_when_neighbours_overlap_and_nothing_repeats(kind, keys, expected):
+    tiling = tiling_of("unions", jax.ShapeDtypeStruct((2, 50, 8, 4, 128), BF16), 128)
+    assert sharing_pays(jnp.asarray(selection(kind, (2, 50), 300, keys)), keys, tiling) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "keys"), [("similar", 3000), ("disjoint", 140_000)])
+def test_a_prompt_takes_the_route_both_ways(kind, keys, caplog):
+    indices = selection(kind, (1600,), 80, keys)
+    *operands, d_out = normal(BF16, (1600, 16, 64), *[(keys, 4, 64)] * 2, (1600, 16, 64))
+
+    def run(implementation):
+        attend = partial(jax_dsa.sparse_attention, indices=indices, implementation=implementation)
+        return jax.jit(with_gradients(attend))(operands, d_out)
+
+    with caplog.at_level("DEBUG", "jax_dsa"):
+        actual = run(None)
+    assert caplog.text.count("route triton_unions") == 2
+    dense.assert_close(actual, jax.tree.map(lambda x: np.asarray(x, np.float64), run("xla")), BF16)

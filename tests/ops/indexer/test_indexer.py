@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_dsa
 from jax_dsa import Quantized, quantize_fp8
+from jax_dsa._core.gpu import compute_capability
 from tests.support import inputs, oracle
 
 pytestmark = pytest.mark.implementations("xla", "triton")
@@ -223,6 +224,7 @@ def test_temporary_memory_stays_within_the_budget(select, keys):
 
     assert temporary_bytes(None) <= 512 << 20
     copies = (8192 * 64 + keys) * 128 * (jax.default_backend() == "cpu")  # XLA makes them there.
+    copies += 2 * keys * 128 * (compute_capability() < 89)  # Triton has no FP8 type there.
     assert temporary_bytes(64 << 20) <= (96 << 20) + copies
 
 
