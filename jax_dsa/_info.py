@@ -79,6 +79,7 @@ def _try(library: Library) -> None:
         "indexer_prefill": partial(_indexer, queries=16),
         "attention_forward": partial(_attention, backward=False),
         "attention_backward": partial(_attention, backward=True),
+        "attention_unions": partial(_attention, backward=True, queries=2048, keys=1024),
     }
     program = _compare("native", library.platform, trials[library.name]())
     if not any(target in program for target in library.targets):
@@ -121,11 +122,12 @@ def _indexer(queries: int) -> Trial:
     return select, tuple(_small_integers(np.float32, *shape) for shape in shapes)
 
 
-def _attention(backward: bool) -> Trial:
+def _attention(backward: bool, queries: int = 2, keys: int = 128) -> Trial:
     def attend(implementation: str, q: jax.Array, kv: jax.Array) -> jax.Array:
-        indices = np.arange(128, dtype=np.int32).reshape(2, 64)
+        indices = jnp.broadcast_to(jnp.arange(keys), (queries, keys))
         mla = partial(jax_dsa.sparse_mla, value_dim=512, implementation=implementation)
         out, pull_back = jax.vjp(lambda kv: mla(q, kv, indices), kv)
         return pull_back(out)[0] if backward else out
 
-    return attend, (_small_integers(np.float16, 2, 16, 576), _small_integers(np.float16, 128, 576))
+    shapes = (queries, 8, 576), (keys, 576)
+    return attend, tuple(_small_integers(np.float16, *shape) for shape in shapes)

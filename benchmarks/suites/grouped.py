@@ -11,9 +11,10 @@ import numpy as np
 import jax_dsa
 from benchmarks.arrays import normal, sample_rows, to_numpy
 from benchmarks.cases import Case, Check, Jax, Table
+from benchmarks.overlap import Overlap, chosen_keys
 from benchmarks.suites.attention import TOLERANCE
 
-type Keys = Literal["drifting", "independent", "whole windows"]
+type Keys = Overlap | Literal["whole windows"]
 
 
 class Model(NamedTuple):
@@ -49,28 +50,13 @@ def tables(smoke: bool) -> list[Table]:
     ]
 
 
-def selection(keys: Keys, length: int, k: int) -> jax.Array | None:
-    """Drifting selections overlap as a real model's do, and independent ones only by chance."""
-    if keys == "whole windows":
-        return None
-    rows, columns = min(length, 512), jnp.arange(length)
-
-    def choose(first: jax.Array) -> jax.Array:
-        positions, scores = first + jnp.arange(rows), normal(100 + first, (rows, length))
-        if keys == "drifting":
-            distance = jnp.abs(positions[:, None] - columns)
-            scores = normal(9, (length,)) + 0.7 * scores - jnp.log1p(distance)
-        return jax_dsa.top_k(scores, k, ends=positions + 1, order="index")[1]
-
-    return jax.lax.map(choose, jnp.arange(0, length, rows)).reshape(length, k)
-
-
 @functools.cache  # Both directions then share one compilation.
 def inputs_maker(model: Model, length: int, keys: Keys) -> Callable[[], tuple[Any, ...]]:
     def inputs() -> tuple[Any, ...]:
         heads = model.heads, model.groups, model.groups, model.heads
         floats = (normal(i, (length, count, model.channels)) for i, count in enumerate(heads))
-        return *(x.astype(jnp.bfloat16) for x in floats), selection(keys, length, model.k)
+        indices = None if keys == "whole windows" else chosen_keys(keys, length, length, model.k)
+        return *(x.astype(jnp.bfloat16) for x in floats), indices
 
     return inputs
 

@@ -15,7 +15,7 @@ from jax_dsa.ffi.calls.operands import or_empty
 FORWARD = "jax_dsa_sparse_mla_v1"
 BACKWARD = "jax_dsa_sparse_mla_backward_v1"
 
-_TILE = 64
+TILE = 64
 
 
 def forward_refusal(*, q: jax.Array, indices: jax.Array, value_dim: int, **_: Any) -> str | None:
@@ -76,7 +76,7 @@ def backward(
     scale: float,
     **_: Any,
 ) -> Arrays:
-    whole_rows = split_kv(indices, keys.shape[1], _TILE, tasks=1, workers=0)  # None is idle.
+    whole_rows = split_kv(indices, keys.shape[1], TILE, tasks=1, workers=0)  # None is idle.
     load("attention_backward", "cuda")
     results = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(keys.shape, jnp.float32)
     d_q, d_keys = jax.ffi.ffi_call(BACKWARD, results)(
@@ -87,21 +87,25 @@ def backward(
         _by_row(d_common),
         scale=np.float32(scale),
     )
-    # The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c.
-    d_keys = d_keys.astype(keys.dtype).reshape(*keys.shape[:2], keys.shape[3] // 16, 4, 2, 2)
-    return {"d_q": d_q, "d_keys": d_keys.swapaxes(3, 4).reshape(keys.shape)}
+    return {"d_q": d_q, "d_keys": in_channel_order(d_keys.astype(keys.dtype))}
+
+
+def in_channel_order(d_keys: jax.Array) -> jax.Array:
+    """The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c."""
+    parts = d_keys.reshape(*d_keys.shape[:2], d_keys.shape[3] // 16, 4, 2, 2)
+    return parts.swapaxes(3, 4).reshape(d_keys.shape)
 
 
 def _split(indices: jax.Array, keys: Dim, rows: Dim, heads: int) -> SplitKV:
     def for_tasks_of(task_heads: int) -> SplitKV:
         tasks = rows * ceil_div(heads, task_heads)
-        return split_kv(indices, keys, _TILE, tasks, multiprocessors())
+        return split_kv(indices, keys, TILE, tasks, multiprocessors())
 
-    kv = for_tasks_of(_TILE)
+    kv = for_tasks_of(TILE)
     # Half the heads over twice the slots leave half as much to combine, but take more products.
     # Those are to spare if few heads share each key, or if a split is a single tile.
-    if kv.splits % 2 == 0 and (heads <= _TILE or kv.indices.shape[1] == _TILE):
-        return for_tasks_of(_TILE // 2)
+    if kv.splits % 2 == 0 and (heads <= TILE or kv.indices.shape[1] == TILE):
+        return for_tasks_of(TILE // 2)
     return kv
 
 

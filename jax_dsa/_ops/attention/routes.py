@@ -7,9 +7,13 @@ from jax_dsa._ops.attention.backward import from_head_terms
 from jax_dsa._ops.attention.signature import over_indices, over_windows
 from jax_dsa._ops.attention.windows_as_slots import backward_as_slots, forward_as_slots
 from jax_dsa.ffi.calls import attention as hopper
+from jax_dsa.ffi.calls import attention_unions as hopper_unions
 from jax_dsa.kernels import attention as triton
 from jax_dsa.kernels.attention import sharing
 
+_HOPPER_UNIONS = Route(
+    "hopper_unions", "native", HOPPER, hopper_unions.forward, hopper_unions.forward_refusal
+)
 _HOPPER = Route("hopper", "native", HOPPER, hopper.forward, hopper.forward_refusal)
 _UNIONS = Route("triton_unions", "triton", NVIDIA, sharing.unions, sharing.unions_refusal)
 _TILES = Route("triton_tiles", "triton", NVIDIA, sharing.windows, sharing.windows_refusal)
@@ -17,6 +21,13 @@ _TRITON = Route("triton", "triton", NVIDIA, triton.forward, triton.forward_refus
 _REFERENCE = reference_route(reference.attention)
 _WINDOWS_REFERENCE = reference_route(windows_reference.attention)
 
+_D_HOPPER_UNIONS = Route(
+    "hopper_unions",
+    "native",
+    HOPPER,
+    from_head_terms(hopper_unions.backward),
+    hopper_unions.backward_refusal,
+)
 _D_HOPPER = Route(
     "hopper", "native", HOPPER, from_head_terms(hopper.backward), hopper.backward_refusal
 )
@@ -40,8 +51,8 @@ _D_WINDOWS_REFERENCE = reference_route(windows_reference.backward)
 
 MLA, MLA_BACKWARD = over_indices(
     "sparse_mla",
-    forward=[_HOPPER, _TRITON, _REFERENCE],
-    backward=[_D_HOPPER, _D_TRITON, _D_REFERENCE],
+    forward=[_HOPPER_UNIONS, _HOPPER, _TRITON, _REFERENCE],
+    backward=[_D_HOPPER_UNIONS, _D_HOPPER, _D_TRITON, _D_REFERENCE],
 )
 MLA_WINDOWS, MLA_WINDOWS_BACKWARD = over_windows(
     "sparse_mla (windows)",

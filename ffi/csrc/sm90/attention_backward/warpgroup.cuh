@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm90/attention_backward/throttle.cuh"
+#include "sm90/attention_common/slots.cuh"
 #include "sm90/common/cluster.cuh"
 #include "sm90/common/cp_async.cuh"
 #include "sm90/common/fragment.cuh"
@@ -18,7 +19,7 @@ __device__ inline void atomic_add(float* to, const float (&x)[4]) {
                : "memory");
 }
 
-template <typename Element, bool kHasTail, int kSides, int kRole>
+template <typename Element, bool kHasTail, bool kUnions, int kSides, int kRole>
 struct Warpgroup {
   using L = Layout<kHasTail, kSides>;
   static constexpr int kChannels = L::kQueryPanels * kPanelSide, kRowBytes = 2 * kChannels;
@@ -62,7 +63,7 @@ struct Warpgroup {
     return __ldg(reinterpret_cast<const int2*>(problem.indices_of(task) + tile * kTile) + lane());
   }
 
-  __device__ static uint32_t key_at(int2 slots, uint32_t slot) {
+  __device__ static uint32_t slot_at(int2 slots, uint32_t slot) {
     const int even = __shfl_sync(kAllLanes, slots.x, slot / 2);
     const int odd = __shfl_sync(kAllLanes, slots.y, slot / 2);
     return slot % 2 ? odd : even;
@@ -114,7 +115,7 @@ struct Warpgroup {
     const char* kv = problem.kv + first_key() * kRowBytes + lane() % 8 * 16;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const uint32_t key = key_at(slots, copied_row(j));
+      const uint32_t key = slot_at(slots, copied_row(j)) & kKeyMask<kUnions>;
       const char* row = kv + size_t{key < problem.keys ? key : 0} * kRowBytes;
 #pragma unroll
       for (int i = kRole; i < L::kKeyPanels; i += 3) {
@@ -135,7 +136,7 @@ struct Warpgroup {
     if (kRole == kSoftmaxRole) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) x[i] = fast_exp2(x[i] * problem.scale_log2 + shift[i / 2 % 2]);
-      mask_absent_keys(x, slots, problem.keys, 0);
+      mask_keys<kUnions>(x, slots, problem.keys, 0);
       store_panel<Element>(L::softmax(), x);
     }
 #pragma unroll
@@ -253,8 +254,9 @@ struct Warpgroup {
   // Neighbouring rows trade halves of 32 channels, so that eight lanes add a whole line to a key.
   __device__ void add_rows(float* channels, const float (&x)[32], int row, int2 slots) const {
     const bool is_odd = lane() / 4 % 2;
-    const uint32_t keys[2] = {uint32_t(__shfl_sync(kAllLanes, slots.x, accumulator_row(row) / 2)),
-                              uint32_t(__shfl_sync(kAllLanes, slots.y, accumulator_row(row) / 2))};
+    const uint32_t keys[2] = {
+        __shfl_sync(kAllLanes, slots.x, accumulator_row(row) / 2) & kKeyMask<kUnions>,
+        __shfl_sync(kAllLanes, slots.y, accumulator_row(row) / 2) & kKeyMask<kUnions>};
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
       float parts[2][4];

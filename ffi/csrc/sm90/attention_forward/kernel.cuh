@@ -15,7 +15,7 @@
 
 namespace jax_dsa::sm90::attention::forward {
 
-template <typename Element, bool kHasTail>
+template <typename Element, bool kHasTail, bool kUnions = false>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Problem problem) {
   if (threadIdx.x < 2 * kStages) {
@@ -28,11 +28,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int role = warpgroup();
   if (role == 0) {
     grow_registers<184>();
-    SoftmaxWarpgroup<Element, kHasTail> softmax;
+    SoftmaxWarpgroup<Element, kHasTail, kUnions> softmax;
     softmax.run(problem);
   } else {
     shrink_registers<160>();
-    ValueWarpgroup<Element, kHasTail>{problem, role - 1}.run();
+    ValueWarpgroup<Element, kHasTail, kUnions>{problem, role - 1}.run();
   }
 }
 

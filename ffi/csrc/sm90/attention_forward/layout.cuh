@@ -8,8 +8,11 @@
 namespace jax_dsa::sm90::attention::forward {
 
 // The head in a row of the query tile. The four warps take heads in turn, so that they share the
-// work of a task with few heads.
-__device__ inline uint32_t interleaved_head(uint32_t row) { return row % 16 * 4 + row / 16; }
+// work of a task with few heads. Over a union, the mask needs the heads in order.
+template <bool kUnions>
+__device__ inline uint32_t head_in_row(uint32_t row) {
+  return kUnions ? row : row % 16 * 4 + row / 16;
+}
 
 // Shared memory holds a ring of stages, then the channels of the queries that registers have no
 // room for, then each stage's rescale factors and mbarriers.

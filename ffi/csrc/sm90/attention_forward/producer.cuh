@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "sm90/attention_common/slots.cuh"
 #include "sm90/attention_forward/layout.cuh"
 #include "sm90/common/cp_async.cuh"
 #include "sm90/common/mbarrier.cuh"
@@ -10,7 +11,7 @@ namespace jax_dsa::sm90::attention::forward {
 
 // Walks the block's stream of tiles, a whole ring ahead of their use. A warp copies 16 rows of a
 // tile, four at a time.
-template <bool kHasTail>
+template <bool kHasTail, bool kUnions>
 struct Producer {
   static constexpr int kRowBytes = (kValuePanels + kHasTail) * kPanelRowBytes;
 
@@ -27,7 +28,7 @@ struct Producer {
       tiles = problem.tiles_of(task);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t head = interleaved_head(copied_row(i));
+        const uint32_t head = head_in_row<kUnions>(copied_row(i));
         rows[i] = head < problem.task_heads ? problem.first_head(task) + head : problem.heads;
       }
       return;
@@ -46,8 +47,9 @@ struct Producer {
                          half * kHalfPanels * kPanelRowBytes + threadIdx.x % 8 * 16;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const bool is_present = rows[i] < count;
-      const char* from = source + size_t{is_present ? rows[i] : 0} * kRowBytes;
+      const uint32_t wanted = rows[i] & kKeyMask<kUnions>;
+      const bool is_present = wanted < count;
+      const char* from = source + size_t{is_present ? wanted : 0} * kRowBytes;
       const uint32_t to =
           stage.panel(half * kHalfPanels) + swizzled(copied_row(i), threadIdx.x % 8);
 #pragma unroll

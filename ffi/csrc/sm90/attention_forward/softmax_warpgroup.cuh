@@ -4,6 +4,7 @@
 
 #include <cfloat>
 
+#include "sm90/attention_common/slots.cuh"
 #include "sm90/attention_forward/layout.cuh"
 #include "sm90/common/mbarrier.cuh"
 #include "sm90/common/named_barrier.cuh"
@@ -40,12 +41,14 @@ struct OnlineSoftmax {
   }
 
   // Writes the log-sum-exp, and scales the last tile's factors so that the sums end as means.
+  template <bool kUnions>
   __device__ void finish(const Problem& problem, uint32_t task, float (&x)[32],
                          float (&rescale)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float sum = reduce_lanes<1, 4>(total[i], __fadd_rn);
-      const uint32_t first = problem.first_head(task), head = interleaved_head(accumulator_row(i));
+      const uint32_t first = problem.first_head(task),
+                     head = head_in_row<kUnions>(accumulator_row(i));
       float sink = 0;
       if (head < problem.count_heads(first)) {
         const size_t place = size_t{problem.row(task)} * problem.heads + first + head;
@@ -60,7 +63,7 @@ struct OnlineSoftmax {
   }
 };
 
-template <typename Element, bool kHasTail>
+template <typename Element, bool kHasTail, bool kUnions>
 struct SoftmaxWarpgroup {
   // The last 16 value channels go to the strip in shared memory, and the tail to its own panel.
   static constexpr int kStepsInRegisters = kValuePanels * kStepsPerPanel - 1;
@@ -81,9 +84,9 @@ struct SoftmaxWarpgroup {
         wgmma_commit_and_wait(x);
 #pragma unroll
         for (float& logit : x) logit *= problem.scale_log2;
-        mask_absent_keys(x, pair, problem.keys, -INFINITY);
+        mask_keys<kUnions>(x, pair, problem.keys, -INFINITY);
         softmax.add(x, rescale);
-        if (tile == tiles - 1) softmax.finish(problem, task, x, rescale);
+        if (tile == tiles - 1) softmax.finish<kUnions>(problem, task, x, rescale);
         if (kHasTail)
           named_barrier_sync(kSoftmaxBarrier, kWarpgroupThreads);  // Every warp has read the tail.
 #pragma unroll

@@ -9,7 +9,7 @@
 
 namespace jax_dsa::sm90::attention::forward {
 
-template <typename Element, bool kHasTail>
+template <typename Element, bool kHasTail, bool kUnions>
 struct ValueWarpgroup {
   const Problem& problem;
   const int half;
@@ -17,7 +17,7 @@ struct ValueWarpgroup {
   float sums[128];
 
   __device__ void run() {
-    Producer<kHasTail> producer{problem, half};
+    Producer<kHasTail, kUnions> producer{problem, half};
     producer.look_ahead();
 #pragma unroll 1
     for (uint32_t index = 0; index < kStages; ++index) producer.fill(Stage{index});
@@ -72,7 +72,7 @@ struct ValueWarpgroup {
     uint4* out = reinterpret_cast<uint4*>(problem.out) + half * 32 + lane +
                  (size_t{problem.row(task)} * problem.heads + first_head) * 64;
 #pragma unroll 1
-    for (uint32_t first = 0; 4 * first < heads; first += 4) {
+    for (uint32_t first = 0; kUnions ? first < 16 : 4 * first < heads; first += 4) {
       uint4 pieces[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -81,7 +81,7 @@ struct ValueWarpgroup {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t head = 4 * (first + i) + first_row / 16;
+        const uint32_t head = kUnions ? first_row + first + i : 4 * (first + i) + first_row / 16;
         if (head < heads) __stcs(out + head * 64, pieces[i]);
       }
     }

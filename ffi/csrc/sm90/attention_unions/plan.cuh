@@ -1,0 +1,150 @@
+// Lists the keys that any query of a task chose, each with its owners. README.md has the design.
+
+#pragma once
+
+#include <algorithm>
+
+#include "common/runtime.cuh"
+#include "sm90/attention_common/slots.cuh"
+
+namespace jax_dsa::sm90::attention::unions {
+
+constexpr int kMostQueries = kTile / kHeadsPerOwnerBit;
+constexpr int kPlanThreads = 512;
+constexpr uint32_t kRoundKeys = kPlanThreads * sizeof(uint4);
+constexpr uint32_t kMostWindowKeys = 8 * kRoundKeys;
+constexpr int kMostWindows = 16;
+
+struct Plan {
+  const uint32_t* indices;  // [tasks, queries, slots]
+  uint32_t* unions;         // [tasks, capacity]
+  int32_t* sizes;           // [tasks]
+  int32_t* chosen;          // [tasks]: the slots that name a key, or -1 if the union is no use.
+  uint32_t queries, slots, capacity, keys, bits_per_query;
+
+  __host__ __device__ uint32_t window_keys() const {
+    return min((keys / kRoundKeys + 1) * kRoundKeys, kMostWindowKeys);
+  }
+};
+
+class Planner {
+ public:
+  __device__ explicit Planner(const Plan& plan) : plan(plan) {}
+
+  __device__ void run() {
+    for (uint32_t i = threadIdx.x; i < pieces; i += kPlanThreads) owners()[i] = {};
+    __syncthreads();
+    uint32_t first_key = 0;
+    for (int window = 0; window < kMostWindows && first_key < plan.keys; ++window) {
+      const uint32_t next_key = block_min(mark(first_key));
+      collect(first_key);
+      first_key = next_key;
+    }
+    const uint32_t padded_size = max((size + kTile - 1) / kTile, 1) * kTile;
+    if (size + threadIdx.x < padded_size) slots[size + threadIdx.x] = kNoKey;
+    const bool is_useless = __syncthreads_or(has_repeat || first_key < plan.keys);
+    const uint32_t total = block_sums(chosen).total;
+    if (threadIdx.x) return;
+    plan.sizes[blockIdx.x] = size;
+    plan.chosen[blockIdx.x] = is_useless ? -1 : int32_t(total);
+  }
+
+ private:
+  struct Sums {
+    uint32_t before, total;
+  };
+
+  // A byte for each key of the window.
+  __device__ static uint4* owners() {
+    extern __shared__ uint4 window[];
+    return window;
+  }
+
+  // Returns this thread's lowest index after the window.
+  __device__ uint32_t mark(uint32_t first_key) {
+    const uint32_t* indices = plan.indices + size_t{blockIdx.x} * plan.queries * plan.slots;
+    const uint32_t end = min(first_key + plan.window_keys(), plan.keys);
+    uint32_t next_key = UINT32_MAX;
+    for (uint32_t slot = threadIdx.x; slot < plan.slots; slot += kPlanThreads) {
+      uint32_t keys[kMostQueries];
+#pragma unroll
+      for (int query = 0; query < kMostQueries; ++query) {
+        keys[query] = query < plan.queries ? __ldg(indices + query * plan.slots + slot) : plan.keys;
+      }
+#pragma unroll
+      for (int query = 0; query < kMostQueries; ++query) {
+        if (keys[query] >= end) {
+          next_key = min(next_key, keys[query]);
+        } else if (keys[query] >= first_key) {
+          own(keys[query] - first_key, query);
+        }
+      }
+    }
+    return next_key;
+  }
+
+  __device__ void own(uint32_t byte, int query) {
+    const uint32_t bits = ((1u << plan.bits_per_query) - 1)
+                          << (query * plan.bits_per_query + byte % 4 * 8);
+    has_repeat |= bool(atomicOr(reinterpret_cast<uint32_t*>(owners()) + byte / 4, bits) & bits);
+    ++chosen;
+  }
+
+  // Appends the window's owned keys in ascending order, and leaves the window clear.
+  __device__ void collect(uint32_t first_key) {
+    for (uint32_t piece = threadIdx.x; piece < pieces; piece += kPlanThreads) {
+      const uint4 bytes = owners()[piece];
+      owners()[piece] = {};
+      const uint32_t words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
+      uint32_t count = 0;
+#pragma unroll
+      for (uint32_t word : words) count += __popc(__vsetne4(word, 0));
+      const Sums sums = block_sums(count);
+      uint32_t* slot = slots + size + sums.before;
+      size += sums.total;
+      if (!count) continue;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const uint32_t top_byte = words[i / 4] >> i % 4 * 8 << kKeyBits;
+        if (top_byte) *slot++ = top_byte | (first_key + piece * 16 + i);
+      }
+    }
+  }
+
+  // Lane i gets the value of warp i, or `otherwise` if there is no such warp.
+  __device__ static uint32_t from_each_warp(uint32_t value, uint32_t otherwise) {
+    __shared__ uint32_t values[kPlanThreads / 32];
+    __syncthreads();
+    if (lane() == 0) values[threadIdx.x / 32] = value;
+    __syncthreads();
+    return lane() < kPlanThreads / 32 ? values[lane()] : otherwise;
+  }
+
+  __device__ static uint32_t block_min(uint32_t x) {
+    return __reduce_min_sync(kAllLanes, from_each_warp(__reduce_min_sync(kAllLanes, x), x));
+  }
+
+  __device__ static Sums block_sums(uint32_t x) {
+    const uint32_t of_warp = from_each_warp(__reduce_add_sync(kAllLanes, x), 0);
+    const uint32_t earlier = __reduce_add_sync(kAllLanes, lane() < threadIdx.x / 32 ? of_warp : 0);
+    return {earlier + warp_inclusive_sum(x) - x, __reduce_add_sync(kAllLanes, of_warp)};
+  }
+
+  const Plan& plan;
+  uint32_t* const slots = plan.unions + size_t{blockIdx.x} * plan.capacity;
+  const uint32_t pieces = plan.window_keys() / sizeof(uint4);
+  uint32_t size = 0, chosen = 0;
+  bool has_repeat = false;
+};
+
+__global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constant__ Plan plan) {
+  Planner(plan).run();
+}
+
+inline cudaError_t launch_plan(const Plan& plan, uint32_t tasks, cudaStream_t stream) {
+  JAX_DSA_TRY(allow_shared_bytes(plan_kernel, kMostWindowKeys));
+  const cudaLaunchConfig_t config = {tasks, kPlanThreads, plan.window_keys(), stream};
+  return cudaLaunchKernelEx(&config, plan_kernel, plan);
+}
+
+}  // namespace jax_dsa::sm90::attention::unions
