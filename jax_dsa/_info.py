@@ -80,6 +80,7 @@ def _try(library: Library) -> None:
         "attention_forward": partial(_attention, backward=False),
         "attention_backward": partial(_attention, backward=True),
         "attention_unions": partial(_attention, backward=True, queries=2048, keys=1024),
+        "attention_deterministic": partial(_attention, backward=True, deterministic=True),
     }
     program = _compare("native", library.platform, trials[library.name]())
     if not any(target in program for target in library.targets):
@@ -122,10 +123,17 @@ def _indexer(queries: int) -> Trial:
     return select, tuple(_small_integers(np.float32, *shape) for shape in shapes)
 
 
-def _attention(backward: bool, queries: int = 2, keys: int = 128) -> Trial:
+def _attention(
+    backward: bool, queries: int = 2, keys: int = 128, deterministic: bool = False
+) -> Trial:
     def attend(implementation: str, q: jax.Array, kv: jax.Array) -> jax.Array:
         indices = jnp.broadcast_to(jnp.arange(keys), (queries, keys))
-        mla = partial(jax_dsa.sparse_mla, value_dim=512, implementation=implementation)
+        mla = partial(
+            jax_dsa.sparse_mla,
+            value_dim=512,
+            implementation=implementation,
+            deterministic=deterministic,
+        )
         out, pull_back = jax.vjp(lambda kv: mla(q, kv, indices), kv)
         return pull_back(out)[0] if backward else out
 

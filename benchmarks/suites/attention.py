@@ -123,8 +123,12 @@ def _training(model: Model, queries: int, keys: int) -> Case:
     def forward(implementation: Any, rows: Any, kv: jax.Array, index_keys: jax.Array) -> Any:
         return [_attend(model, implementation)(rows["q"], kv, rows["indices"])]
 
-    def both_ways(implementation: Any, rows: Any, kv: jax.Array, index_keys: jax.Array) -> Any:
-        attend = functools.partial(_attend(model, implementation), indices=rows["indices"])
+    def both_ways(
+        implementation: Any, rows: Any, kv: jax.Array, index_keys: jax.Array, **options: bool
+    ) -> Any:
+        attend = functools.partial(
+            _attend(model, implementation), indices=rows["indices"], **options
+        )
         out, pull_back = jax.vjp(attend, rows["q"], kv)
         return *pull_back(rows["d_out"]), out
 
@@ -156,4 +160,6 @@ def _training(model: Model, queries: int, keys: int) -> Case:
             ("forward and backward, triton", both_ways, "triton"),
         ]
     ]
+    repeatable = functools.partial(both_ways, None, deterministic=True)
+    contenders.insert(2, Jax("the same, deterministic", repeatable, True, check=check(both_ways)))
     return Case(str(model), inputs, contenders, expect, check(forward), 1, True)

@@ -46,9 +46,10 @@ def _inputs_maker(model: Model, queries: int, keys: int, overlap: Overlap) -> Ca
 def _case(model: Model, queries: int, keys: int, overlap: Overlap, both_ways: bool) -> Case:
     def run(q: Any, kv: Any, indices: Any, d_out: Any, **options: Any) -> Any:
         """The first result has a row for each query, and is checked."""
-        attend = functools.partial(
-            jax_dsa.sparse_mla, indices=indices, value_dim=model.value_dim, **options
-        )
+
+        def attend(q: Any, kv: Any) -> Any:
+            return jax_dsa.sparse_mla(q, kv, indices, value_dim=model.value_dim, **options)
+
         if not both_ways:
             return attend(q, kv)
         out, pull_back = jax.vjp(attend, q, kv)
@@ -71,7 +72,9 @@ def _case(model: Model, queries: int, keys: int, overlap: Overlap, both_ways: bo
         # This budget has no room for unions.
         Jax("one query a task", functools.partial(run, memory_budget=1), ours=True),
     ]
-    if not both_ways:
+    if both_ways:
+        contenders.append(Jax("deterministic", functools.partial(run, deterministic=True), True))
+    else:
         contenders.append(Torch("SGLang", functools.partial(peer, False)))
         contenders.append(Torch("SGLang with unions", functools.partial(peer, True)))
     inputs = _inputs_maker(model, queries, keys, overlap)

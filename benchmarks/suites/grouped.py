@@ -63,8 +63,8 @@ def inputs_maker(model: Model, length: int, keys: Keys) -> Callable[[], tuple[An
 
 def _case(model: Model, length: int, keys: Keys, both_ways: bool) -> Case:
     def ours(q: Any, k: Any, v: Any, indices: Any, **options: Any) -> Any:
-        window = {"ends": jnp.arange(length) + 1} if indices is None and not options else options
-        return jax_dsa.sparse_attention(q, k, v, indices, **window)
+        window: Any = {"ends": jnp.arange(length) + 1} if indices is None else {}
+        return jax_dsa.sparse_attention(q, k, v, indices, **window | options)
 
     def dense(q: Any, k: Any, v: Any, indices: Any) -> Any:
         kernels: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
@@ -94,5 +94,8 @@ def _case(model: Model, length: int, keys: Keys, both_ways: bool) -> Case:
         Jax("jax_dsa", functools.partial(run, ours), ours=True),
         Jax("dense cuDNN", functools.partial(run, dense), check=check(1)),
     ]
+    if both_ways and keys == "drifting" and length <= 16384:
+        repeatable = functools.partial(ours, deterministic=True)
+        contenders.append(Jax("deterministic", functools.partial(run, repeatable), ours=True))
     inputs = inputs_maker(model, length, keys)
     return Case(f"{model}, {length} tokens", inputs, contenders, expect, check(0), 1, True)

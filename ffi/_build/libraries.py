@@ -87,6 +87,7 @@ LIBRARIES = (
         jax_dsa_union_mla_v1="JaxDsaUnionMlaV1",
         jax_dsa_union_mla_backward_v1="JaxDsaUnionMlaBackwardV1",
     ),
+    _for_hopper("attention_deterministic", jax_dsa_exact_mla_backward_v1="JaxDsaExactMlaBackwardV1"),
 )
 
 

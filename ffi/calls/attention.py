@@ -1,5 +1,6 @@
 """The calls of the Hopper MLA handlers. The notes in csrc/sm90/attention_* give their format."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,17 +9,20 @@ import numpy as np
 
 from jax_dsa._core.dims import Dim, ceil_div, is_symbolic_dim
 from jax_dsa._core.gpu import multiprocessors
+from jax_dsa._formats import exact_sums
 from jax_dsa._formats.slots import Arrays, SplitKV, merge_batch, split_kv, symbolic_slots
 from jax_dsa.ffi._build.load import load
 from jax_dsa.ffi.calls.operands import or_empty
 
 FORWARD = "jax_dsa_sparse_mla_v1"
 BACKWARD = "jax_dsa_sparse_mla_backward_v1"
+EXACT_BACKWARD = "jax_dsa_exact_mla_backward_v1"
 
 TILE = 64
+HEAD_OPERANDS = "d_out", "lse", "kept", "d_common"  # They follow the slots in a backward pass.
 
 
-def forward_refusal(*, q: jax.Array, indices: jax.Array, value_dim: int, **_: Any) -> str | None:
+def refusal(*, q: jax.Array, indices: jax.Array, value_dim: int, **_: Any) -> str | None:
     """bfloat16 or float16, 512 or 576 channels with `value_dim=512`, and any number of heads."""
     heads, channels = q.shape[-2:]
     if channels not in (512, 576) or value_dim != 512:
@@ -26,13 +30,6 @@ def forward_refusal(*, q: jax.Array, indices: jax.Array, value_dim: int, **_: An
     if q.dtype.itemsize != 2 or is_symbolic_dim(heads):
         return f"q must be bfloat16 or float16 with static heads, got {jax.typeof(q)}"
     return symbolic_slots(indices)
-
-
-def backward_refusal(*, deterministic: bool, **call: Any) -> str | None:
-    """What the forward route takes, unless `deterministic=True`."""
-    if deterministic:
-        return "it adds to the keys in no fixed order, so it is not deterministic"
-    return forward_refusal(**call)
 
 
 def forward(
@@ -64,36 +61,46 @@ def forward(
     return {"out": out.reshape(*q.shape[:-1], value_dim), "lse": lse.reshape(q.shape[:-1])}
 
 
-def backward(
-    *,
-    q: jax.Array,
-    keys: jax.Array,
-    indices: jax.Array,
-    lse: jax.Array,
-    d_out: jax.Array,
-    kept: jax.Array,
-    d_common: jax.Array,
-    scale: float,
-    **_: Any,
-) -> Arrays:
-    whole_rows = split_kv(indices, keys.shape[1], TILE, tasks=1, workers=0)  # None is idle.
-    load("attention_backward", "cuda")
-    results = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(keys.shape, jnp.float32)
-    d_q, d_keys = jax.ffi.ffi_call(BACKWARD, results)(
-        *_leading_operands(q, keys, whole_rows),
-        _by_row(d_out),
-        _by_row(lse),
-        _by_row(kept),
-        _by_row(d_common),
-        scale=np.float32(scale),
+def backward(**call: Any) -> Arrays:
+    q, keys = call["q"], call["keys"]
+    whole_rows = split_kv(call["indices"], keys.shape[1], TILE, tasks=1, workers=0)  # None is idle.
+    operands = [*_leading_operands(q, keys, whole_rows), *(_by_row(call[x]) for x in HEAD_OPERANDS)]
+    if call["deterministic"]:
+        d_q, d_keys = gradients_by_exact_sums(operands, has_unions=False, **call)
+    else:
+        load("attention_backward", "cuda")
+        d_q, d_keys = gradients(BACKWARD, operands, **call)
+    return {"d_q": d_q, "d_keys": d_keys}
+
+
+def gradients(
+    target: str, operands: Sequence[jax.Array], *, keys: jax.Array, scale: float, **_: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`d_q` is like the first operand, with an axis for its one group."""
+    d_q, d_keys = jax.ffi.ffi_call(
+        target, (_like(operands[0][:, :, None]), _like(keys, jnp.float32))
+    )(*operands, scale=np.float32(scale))
+    # The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c.
+    d_keys = d_keys.astype(keys.dtype).reshape(*keys.shape[:2], keys.shape[3] // 16, 4, 2, 2)
+    return d_q, d_keys.swapaxes(3, 4).reshape(keys.shape)
+
+
+def gradients_by_exact_sums(
+    operands: Sequence[jax.Array], has_unions: bool, **call: Any
+) -> tuple[jax.Array, jax.Array]:
+    load("attention_deterministic", "cuda")
+    results = _like(operands[0][:, :, None]), _like(exact_sums.zeros(call["keys"]))
+    d_q, sums = jax.ffi.ffi_call(EXACT_BACKWARD, results)(
+        *operands,
+        exact_sums.rounders(**call)["d_keys"][..., 0],
+        scale=np.float32(call["scale"]),
+        has_unions=has_unions,
     )
-    return {"d_q": d_q, "d_keys": in_channel_order(d_keys.astype(keys.dtype))}
+    return d_q, exact_sums.totals(sums).astype(d_q.dtype)
 
 
-def in_channel_order(d_keys: jax.Array) -> jax.Array:
-    """The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c."""
-    parts = d_keys.reshape(*d_keys.shape[:2], d_keys.shape[3] // 16, 4, 2, 2)
-    return parts.swapaxes(3, 4).reshape(d_keys.shape)
+def _like(x: jax.Array, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype)
 
 
 def _split(indices: jax.Array, keys: Dim, rows: Dim, heads: int) -> SplitKV:

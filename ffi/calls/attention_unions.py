@@ -28,13 +28,13 @@ _FEWEST_SLOTS = 2**21  # A shorter call cannot win back the plan and the checks.
 _KEY_COST = 1.1  # Of a key in a union, beside that of one query's own.
 
 
-def forward_refusal(
+def refusal(
     *, q: jax.Array, keys: jax.Array, indices: jax.Array, memory_budget: int, **call: Any
 ) -> str | None:
     """What `hopper` takes, with up to 32 heads, static shapes and fewer than 2^24 keys. At least 16
     queries for each sequence, 2^21 indices in all, and a memory budget that would hold the indices.
     """
-    if reason := one_query.forward_refusal(q=q, indices=indices, **call):
+    if reason := one_query.refusal(q=q, indices=indices, **call):
         return reason
     heads, count = q.shape[3], keys.shape[1]
     if 2 * heads > one_query.TILE:
@@ -46,11 +46,6 @@ def forward_refusal(
     if memory_budget < 4 * indices.size:
         return f"the unions need a budget of {4 * indices.size} bytes"
     return too_many(slots=indices.size)
-
-
-def backward_refusal(**call: Any) -> str | None:
-    """What the forward route takes, unless `deterministic=True`."""
-    return one_query.backward_refusal(**call) or forward_refusal(**call)
 
 
 def forward(**call: Any) -> Arrays:
@@ -76,19 +71,13 @@ def forward(**call: Any) -> Arrays:
 def backward(**call: Any) -> Arrays:
     tasks, keys = _Tasks.of(call["q"]), call["keys"]
     q, plan = tasks.join(call["q"]), _plan(tasks, call["indices"], keys.shape[1])
-    results = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(keys.shape, jnp.float32)
-    d_q, d_keys = jax.ffi.ffi_call(BACKWARD, results)(
-        q,
-        keys[:, :, 0],
-        plan.unions,
-        plan.sizes,
-        *(merge_batch(tasks.join(call[name])) for name in ("d_out", "lse", "kept", "d_common")),
-        scale=np.float32(call["scale"]),
-    )
-    shared = {
-        "d_q": tasks.split(merge_batch(d_q)),
-        "d_keys": one_query.in_channel_order(d_keys.astype(keys.dtype)),
-    }
+    heads = (merge_batch(tasks.join(call[name])) for name in one_query.HEAD_OPERANDS)
+    operands = q, keys[:, :, 0], plan.unions, plan.sizes, *heads
+    if call["deterministic"]:
+        d_q, d_keys = one_query.gradients_by_exact_sums(operands, has_unions=True, **call)
+    else:
+        d_q, d_keys = one_query.gradients(BACKWARD, operands, **call)
+    shared = {"d_q": tasks.split(merge_batch(d_q[:, :, 0])), "d_keys": d_keys}
     return _unless_spoilt(shared, plan.pays, lambda: one_query.backward(**call))
 
 

@@ -274,7 +274,7 @@ def _write_in_turn(
 
     def write(turn: jax.Array, pool: jax.Array) -> jax.Array:
         row = valid_first[turn]
-        corner = page[row], offset[row], *[np.int32(0)] * (pool.ndim - 2)
+        corner: Any = page[row], offset[row], *[np.int32(0)] * (pool.ndim - 2)
         return lax.dynamic_update_slice(pool, keys[row][None], corner)
 
     pool, _, _ = vary_alike((pool, keys, page))

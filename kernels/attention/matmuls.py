@@ -16,10 +16,10 @@ from jax_dsa.kernels.common.limits import tile_size
 from jax_dsa.kernels.common.slot_launch import launch_on_slots
 from jax_dsa.kernels.common.tiles import (
     LOG2_E,
+    add_tile,
     load_tile,
     locate_heads,
     locate_keys,
-    places,
     store_tile,
 )
 
@@ -66,7 +66,10 @@ def weighted_sum(weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Arra
     )["out"]
 
 
-def scatter(total: jax.Array, slots: Slots, terms: Sequence[Term]) -> jax.Array:
+def scatter(
+    total: jax.Array, slots: Slots, terms: Sequence[Term], rounders: jax.Array | None = None
+) -> jax.Array:
+    """With `rounders[M, G]`, `total` holds exact sums."""
     weights, vectors = terms[0]
     more_weights, more_vectors = terms[1] if len(terms) > 1 else (None, None)
     return launch_on_slots(
@@ -78,6 +81,7 @@ def scatter(total: jax.Array, slots: Slots, terms: Sequence[Term]) -> jax.Array:
             "vectors": vectors,
             "more_weights": more_weights,
             "more_vectors": more_vectors,
+            "rounders": rounders,
         },
         outputs={"total": total},
         MORE_CHANNELS=0 if more_vectors is None else more_vectors.shape[-1],
@@ -183,6 +187,7 @@ def scatter_tiles(
     vectors: tl.tensor,
     more_weights: tl.tensor,
     more_vectors: tl.tensor,
+    rounders: tl.tensor,
     tasks: tl.tensor,
     total: tl.tensor,
     MORE_CHANNELS: tl.constexpr,
@@ -214,5 +219,4 @@ def scatter_tiles(
                         more_vectors, heads, is_there, first, MORE_CHANNELS, CHANNEL_TILE
                     )
                     sums = tl.dot(more_weight, more, sums)
-                pointers, exists = places(total, keys, has_key, first, CHANNELS, CHANNEL_TILE)
-                tl.atomic_add(pointers, sums, exists, sem="relaxed")
+                add_tile(total, rounders, keys, has_key, first, CHANNELS, sums)

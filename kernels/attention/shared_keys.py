@@ -1,5 +1,6 @@
 """Launches the kernels in which neighbouring queries share keys, over windows and over unions."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import ShapeDtypeStruct
 
 from jax_dsa._core.chunks import even_size
 from jax_dsa._core.dims import Dim, ceil_div
+from jax_dsa._formats import exact_sums
 from jax_dsa._formats.key_table import KeyTable
 from jax_dsa._formats.slots import Arrays
 from jax_dsa.kernels.attention import one_query
@@ -61,7 +63,11 @@ def over_windows_backward(
     inputs = _heads(**call) | {"keys": keys, "values": values, "starts": starts, "ends": ends}
     outputs = {"d_keys": None, "d_values": None, "d_q": _like(q)}
     results = _launch(
-        differentiate_tiles, tiling_of("windows_d_q", q, value_dim), scale, inputs, outputs
+        differentiate_tiles,
+        tiling_of("windows_d_q", q, value_dim),
+        scale,
+        inputs | _rounders(),
+        outputs,
     )
     if wanted.isdisjoint({"d_keys", "d_values"}):
         return results
@@ -86,17 +92,24 @@ def over_unions(**call: Any) -> Arrays:
     return _in_chunks(attend_in_tiles, tiling, inputs, unshared, pays, **call)
 
 
-def over_unions_backward(
-    *, keys: jax.Array, values: jax.Array, value_dim: int, wanted: frozenset[str], **call: Any
-) -> Arrays:
-    q, stored = call["q"], {"d_keys": keys, "d_values": values}
-    sums = {name: jnp.zeros(x.shape, jnp.float32) for name, x in stored.items() if name in wanted}
+def over_unions_backward(*, wanted: frozenset[str], deterministic: bool, **call: Any) -> Arrays:
+    q, keys, values = call["q"], call["keys"], call["values"]
+    stored = {"d_keys": keys, "d_values": values}
+    zeros = exact_sums.zeros if deterministic else partial(jnp.zeros_like, dtype=jnp.float32)
+    sums = {name: zeros(x) for name, x in stored.items() if name in wanted}
     # Without the barrier, XLA makes one array of the two, and logs a warning about it.
     outputs = dict.fromkeys(stored) | jax.lax.optimization_barrier(sums) | {"d_q": _like(q)}
-    inputs = _heads(**call) | {"keys": keys, "values": values}
-    tiling = tiling_of("unions_backward", q, value_dim)
+    rounders = exact_sums.rounders(**call) if deterministic else {}
+    inputs = _heads(**call) | {"keys": keys, "values": values} | _rounders(**rounders)
+    tiling = tiling_of("unions_backward", q, call["value_dim"])
     results = _in_chunks(differentiate_tiles, tiling, inputs, outputs, True, **call)
+    if deterministic:
+        results |= {name: exact_sums.totals(results[name]) for name in sums}
     return {name: x.astype(q.dtype) for name, x in results.items()}
+
+
+def _rounders(d_keys: jax.Array | None = None, d_values: jax.Array | None = None) -> dict[str, Any]:
+    return {"key_rounders": d_keys, "value_rounders": d_values}
 
 
 def _in_chunks(

@@ -73,10 +73,8 @@ def unions_refusal(*, indices: jax.Array, memory_budget: int, **call: Any) -> st
     return too_many(slots=32 * indices.shape[2])
 
 
-def unions_backward_refusal(*, deterministic: bool, **call: Any) -> str | None:
-    """What the forward route takes, with up to 128 channels, unless `deterministic=True`."""
-    if deterministic:
-        return "it adds to the keys in no fixed order, so it is not deterministic"
+def unions_backward_refusal(**call: Any) -> str | None:
+    """What the forward route takes, with up to 128 channels."""
     if reason := unions_refusal(**call):
         return reason
     widest = max(call["q"].shape[-1], call["value_dim"])

@@ -22,7 +22,7 @@ from jax_dsa.kernels.attention.query_tiles import (
     plan_walk,
 )
 from jax_dsa.kernels.common.launch import read_size
-from jax_dsa.kernels.common.tiles import LOG2_E, load_tile, places, store_tile
+from jax_dsa.kernels.common.tiles import LOG2_E, add_tile, load_tile, store_tile
 
 
 class Heads(NamedTuple):
@@ -32,6 +32,15 @@ class Heads(NamedTuple):
     d_out: tl.tensor
     shift: tl.tensor
     bias: tl.tensor
+
+
+class Totals(NamedTuple):
+    """Where a tile adds the gradients that are wanted. Only exact sums have rounders."""
+
+    d_keys: tl.tensor
+    key_rounders: tl.tensor
+    d_values: tl.tensor
+    value_rounders: tl.tensor
 
 
 @triton.jit
@@ -61,6 +70,8 @@ def differentiate_tiles(
     owners: tl.tensor,
     union_sizes: tl.tensor,
     chunk: tl.tensor,
+    key_rounders: tl.tensor,
+    value_rounders: tl.tensor,
     capacity: tl.tensor,
     queries: tl.tensor,
     key_count: tl.tensor,
@@ -76,23 +87,21 @@ def differentiate_tiles(
     context = Context(
         keys, values, starts, ends, unions, owners, union_sizes, capacity, queries, key_count
     )
+    totals = Totals(d_keys, key_rounders, d_values, value_rounders)
     tasks = count_tasks(tiles, chunk, TILING)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         place = locate_task(task, tasks, chunk, TILING)
-        if _differentiate(
-            heads, d_q, d_keys, d_values, context, place, None, SCALE, TILING, TILING.STAGES
-        ):
+        if _differentiate(heads, d_q, totals, context, place, None, SCALE, TILING, TILING.STAGES):
             tl.debug_barrier()
             for member in tl.range(TILING.QUERIES, loop_unroll_factor=1):
-                _differentiate(heads, d_q, None, None, context, place, member, SCALE, TILING, 1)
+                _differentiate(heads, d_q, None, context, place, member, SCALE, TILING, 1)
 
 
 @triton.jit
 def _differentiate(
     heads: Heads,
     d_q: tl.tensor,
-    d_keys: tl.tensor,
-    d_values: tl.tensor,
+    totals: Totals,
     context: Context,
     place: tl.tuple,
     only: tl.tensor,
@@ -112,11 +121,11 @@ def _differentiate(
     if context.unions is None:
         for step in tl.range(inner_start, inner_end, num_stages=STAGES):
             keys = load_step(context, walk, entry, group, step, TILING, False)
-            sums = _add_keys(sums, None, None, rows, keys, SCALE, TILING, False)
+            sums = _add_keys(sums, None, rows, keys, SCALE, TILING, False)
     for count in tl.range(0, steps - (inner_end - inner_start), num_stages=STAGES):
         edge = outer_step(count, inner_start, inner_end)
         edge_keys = load_step(context, walk, entry, group, edge, TILING, True)
-        sums = _add_keys(sums, d_keys, d_values, rows, edge_keys, SCALE, TILING, True)
+        sums = _add_keys(sums, totals, rows, edge_keys, SCALE, TILING, True)
 
     if only is not None:
         is_row &= member_of_rows(TILING) == only
@@ -127,8 +136,7 @@ def _differentiate(
 @triton.jit
 def _add_keys(
     sums: tl.tensor,
-    d_keys: tl.tensor,
-    d_values: tl.tensor,
+    totals: Totals,
     rows: tl.tuple,
     keys: tl.tuple,
     SCALE: tl.constexpr,
@@ -142,18 +150,21 @@ def _add_keys(
     if MASKED:
         weights, d_logits = tl.where(is_owned, weights, 0), tl.where(is_owned, d_logits, 0)
     d_logits = d_logits.to(key.dtype)
-    if d_keys is not None:
-        _add_rows(d_keys, key_rows, is_key, TILING.CHANNELS, tl.dot(d_logits.T, q) * SCALE)
-    if d_values is not None:
-        _add_rows(
-            d_values, key_rows, is_key, TILING.VALUE_DIM, tl.dot(weights.to(key.dtype).T, d_out)
-        )
+    if totals is not None:
+        if totals.d_keys is not None:
+            d_key = tl.dot(d_logits.T, q) * SCALE
+            add_tile(
+                totals.d_keys, totals.key_rounders, key_rows, is_key, 0, TILING.CHANNELS, d_key
+            )
+        if totals.d_values is not None:
+            d_value = tl.dot(weights.to(key.dtype).T, d_out)
+            add_tile(
+                totals.d_values,
+                totals.value_rounders,
+                key_rows,
+                is_key,
+                0,
+                TILING.VALUE_DIM,
+                d_value,
+            )
     return tl.dot(d_logits, key, sums)
-
-
-@triton.jit
-def _add_rows(
-    total: tl.tensor, rows: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor
-) -> None:
-    pointers, exists = places(total, rows, is_row, 0, WIDTH, tile.shape[1])
-    tl.atomic_add(pointers, tile, exists, sem="relaxed")

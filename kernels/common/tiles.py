@@ -50,6 +50,26 @@ def store_tile(
 
 
 @triton.jit
+def add_tile(
+    total: tl.tensor,
+    rounders: tl.tensor,
+    rows: tl.tensor,
+    has_row: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    tile: tl.tensor,
+) -> None:
+    """Adds atomically. With a rounder for each row, `total` holds `_formats.exact_sums`."""
+    if rounders is not None:
+        rounder = tl.load(rounders + rows, has_row, 0)[:, None]
+        # Triton would move a leading addition into the product, which does not round to nearest.
+        tile = (tile - rounder + rounder).to(tl.float64)
+        total = total.to(tl.pointer_type(tl.float64))
+    pointers, exists = places(total, rows, has_row, first, WIDTH, tile.shape[1])
+    tl.atomic_add(pointers, tile, exists, sem="relaxed")
+
+
+@triton.jit
 def locate_heads(
     task: tl.tensor, GROUPS: tl.constexpr, HEADS: tl.constexpr, HEAD_TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:

@@ -39,6 +39,6 @@ def test_on_a_gpu(capsys):
     lines = info(capsys)
     assert lines["xla"] == lines["triton"] == lines["native top_k on cuda"] == "works"
     expected = "works$" if Target.on("cuda") in HOPPER else "does not work: .* covers sm_90a"
-    attention = "attention_forward", "attention_backward", "attention_unions"
+    attention = [f"attention_{x}" for x in ("forward", "backward", "unions", "deterministic")]
     for library in ("indexer_decode", "indexer_prefill", *attention):
         assert re.match(expected, lines[f"native {library} on cuda"])

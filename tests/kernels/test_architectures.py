@@ -56,19 +56,21 @@ def candidates():
     return select, array(4, 128, 128), array(4096, 128), array(4, 128), array(4, 9, dtype=jnp.int32)
 
 
-def attention(channels, value_dim, is_latent):
+def attention(channels, value_dim, is_latent, **options):
+    options |= TRITON
+
     def total(q, k, v, indices):
         if is_latent:
-            return jax_dsa.sparse_mla(q, k[:, 0], indices, value_dim=value_dim, **TRITON).sum()
-        return jax_dsa.sparse_attention(q, k, v, indices, **TRITON).sum()
+            return jax_dsa.sparse_mla(q, k[:, 0], indices, value_dim=value_dim, **options).sum()
+        return jax_dsa.sparse_attention(q, k, v, indices, **options).sum()
 
     operands = array(1, 128, channels), array(99, 1, channels), array(99, 1, value_dim)
     return jax.grad(total, (0, 1, 2)), *operands, array(1, 16384, dtype=jnp.int32)
 
 
-def shared_keys(channels, has_indices):
+def shared_keys(channels, has_indices, **options):
     def total(q, k, v, indices):
-        return jax_dsa.sparse_attention(q, k, v, indices, ends=99, **TRITON).sum()
+        return jax_dsa.sparse_attention(q, k, v, indices, ends=99, **TRITON, **options).sum()
 
     operands = array(4096, 32, channels), array(4096, 2, channels), array(4096, 2, channels)
     return (
@@ -105,6 +107,8 @@ def largest_calls(capability):
     yield from (attention(1024, 512, True), attention(768, 512, True), attention(256, 256, True))
     yield from (attention(512, 512, False), attention(128, 128, False))
     yield from (shared_keys(size, sparse) for size in (128, 256) for sparse in (False, True))
+    yield attention(1024, 512, True, deterministic=True)
+    yield shared_keys(128, True, deterministic=True)
     yield from (loss(heads, channels) for heads in (64, 128) for channels in (128, 256))
     yield loss(128, 256, deterministic=True)
 

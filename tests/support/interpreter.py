@@ -21,7 +21,7 @@ from jax_dsa.kernels.common import toolchain
 _PROGRAMS = 3  # Fewer than most calls have tasks, so that the loops over tasks are tested.
 _POISON = 0xA5
 _NARROW_FLOATS = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
-_FLOATS = {**_NARROW_FLOATS, tl.float16: np.float16, tl.float32: np.float32}
+_FLOATS = {**_NARROW_FLOATS, tl.float16: np.float16, tl.float32: np.float32, tl.float64: np.float64}
 _one_at_a_time = threading.Lock()
 
 

@@ -56,8 +56,8 @@ def sparse_mla(
         scale: A static number that multiplies the logits. The default is `D ** -0.5`.
         sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
         return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
-        deterministic: Whether the gradients of keys and values are summed in a fixed order, which
-            is slower. All else repeats bit for bit whenever the call does.
+        deterministic: Whether the gradients of keys and values repeat bit for bit, which is
+            slower. All else does so whenever the call repeats.
         memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
         implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
 
@@ -124,8 +124,8 @@ def sparse_attention(
         scale: A static number that multiplies the logits. The default is `D ** -0.5`.
         sinks: Floats `[H]`: for each head, an unscaled logit that takes weight and has no value.
         return_lse: Whether to return the log-sum-exp of the logits too. It leaves out the sinks.
-        deterministic: Whether the gradients of keys and values are summed in a fixed order, which
-            is slower. All else repeats bit for bit whenever the call does.
+        deterministic: Whether the gradients of keys and values repeat bit for bit, which is
+            slower. All else does so whenever the call repeats.
         memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
         implementation: `"triton"`, `"xla"`, or None for the fastest.
 
@@ -177,7 +177,7 @@ def _attend(
     **settings: Any,
 ) -> jax.Array | OutAndLse:
     """`ops` take indices and windows. `stores` holds the keys and any values, by argument name."""
-    keys, values = [*stores.values(), None][:2]
+    keys, values = next(iter(stores.values())), stores.get("v")
     (queries, heads, channels), groups = q.shape[-3:], keys.shape[-2]
     batches = {"q": q.shape[:-3]} | {name: x.shape[:-3] for name, x in stores.items()}
     if indices is not None:
@@ -237,7 +237,9 @@ def _nan_where_tables_differ(out: jax.Array, table: jax.Array, other: jax.Array)
 
 
 def _as_one_group(kv: Any) -> Any:
-    return replace(kv, pool=kv.pool[:, :, None]) if isinstance(kv, PagedKeys) else kv[..., None, :]
+    if isinstance(kv, PagedKeys):
+        return replace(kv, pool=jax.tree.map(_as_one_group, kv.pool))
+    return kv[..., None, :]
 
 
 def _layout(x: Any) -> str:

@@ -1,6 +1,7 @@
 """Attention's gradients: from a fused kernel, or a chunk at a time from a backend's matmuls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -9,10 +10,14 @@ from jax.typing import DTypeLike
 
 from jax_dsa._core.dims import Dim
 from jax_dsa._core.routes import Run
+from jax_dsa._formats import exact_sums
 from jax_dsa._formats.slots import Arrays, Slots, Term, for_each_chunk, merge_batch, padded
 from jax_dsa._ops.attention import matmuls as reference_matmuls
 from jax_dsa._ops.attention.reference import head_terms, vector_bytes
 from jax_dsa.kernels.common.toolchain import require_triton
+
+# Adds one or two terms to each slot's key in a total. A second may cover only the first channels.
+type Scatter = Callable[[jax.Array, Slots, Sequence[Term]], jax.Array]
 
 
 class Matmuls(Protocol):
@@ -47,9 +52,6 @@ class Matmuls(Protocol):
     def weighted_sum(self, weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
         """The sums over the slots of weights times keys. Padding must weigh nothing."""
 
-    def scatter(self, total: jax.Array, slots: Slots, terms: Sequence[Term]) -> jax.Array:
-        """Adds one or two terms to each slot's key. A second may cover only the first channels."""
-
 
 def from_head_terms(kernel: Run) -> Run:
     """The route of a kernel that takes `head_terms` in place of the output and the sinks."""
@@ -61,32 +63,45 @@ def from_head_terms(kernel: Run) -> Run:
     return run
 
 
-def on_triton(**call: Any) -> Arrays:
+def on_triton(*, deterministic: bool, **call: Any) -> Arrays:
     require_triton()
     from jax_dsa.kernels.attention import matmuls
 
-    return _in_chunks(matmuls, **call)
+    sums = _wanted_sums(**call)
+    if not deterministic:
+        return _in_chunks(matmuls, sums, dict.fromkeys(sums, matmuls.scatter), **call)
+    _, d_common, _ = head_terms(*(call[x] for x in ("sinks", "out", "lse", "d_out", "d_lse")))
+    rounders = exact_sums.rounders(d_common=d_common, **call)
+    scatters = {x: partial(matmuls.scatter, rounders=merge_batch(rounders[x])) for x in sums}
+    results = _in_chunks(matmuls, jax.tree.map(exact_sums.zeros, sums), scatters, **call)
+    return results | {x: exact_sums.totals(results[x]).astype(sums[x].dtype) for x in sums}
 
 
-def on_reference(**call: Any) -> Arrays:
-    return _in_chunks(reference_matmuls, **call)
+def on_reference(*, deterministic: bool, **call: Any) -> Arrays:
+    scatter = reference_matmuls.ordered_scatter if deterministic else reference_matmuls.scatter
+    sums = _wanted_sums(**call)
+    return _in_chunks(reference_matmuls, sums, dict.fromkeys(sums, scatter), **call)
+
+
+def _wanted_sums(*, keys: jax.Array, values: Any, wanted: frozenset[str], **_: Any) -> Arrays:
+    return {name: x for name, x in (("d_keys", keys), ("d_values", values)) if name in wanted}
 
 
 def _in_chunks(
     matmuls: Matmuls,
+    sums: Arrays,
+    scatters: Mapping[str, Scatter],
     *,
     keys: jax.Array,
     values: jax.Array | None,
     indices: jax.Array,
     scale: float,
     value_dim: int,
-    deterministic: bool,
     memory_budget: int,
     wanted: frozenset[str],
     **rows: Any,
 ) -> Arrays:
     key_table, value_table = jax.tree.map(merge_batch, (keys, values))
-    scatter = reference_matmuls.ordered_scatter if deterministic else matmuls.scatter
 
     def differentiate(
         slots: Slots,
@@ -117,20 +132,18 @@ def _in_chunks(
         results = {"d_q": matmuls.weighted_sum(d_dots, key_table, slots), "d_sinks": d_sinks}
         return (
             {name: x for name, x in results.items() if name in wanted},
-            {name: scatter(total, slots, terms[name]) for name, total in totals.items()},
+            {name: scatters[name](total, slots, terms[name]) for name, total in totals.items()},
         )
 
     q, indices = rows["q"], padded(indices, matmuls.SLOT_MULTIPLE)
     weight_bytes = q.shape[2] * q.shape[3] * jnp.dtype(matmuls.weight_dtype(keys)).itemsize
-    gather_bytes = (reference_matmuls if deterministic else matmuls).slot_bytes(keys)
-    shared: dict[str, Any] = {"d_keys": keys, "d_values": values}
     return for_each_chunk(
         differentiate,
         indices,
         rows,
         keys=keys.shape[1],
-        sums={name: x for name, x in shared.items() if name in wanted},
-        row_bytes=indices.shape[-1] * (2 * weight_bytes + 2 * gather_bytes + 8)
+        sums=sums,
+        row_bytes=indices.shape[-1] * (2 * weight_bytes + 2 * matmuls.slot_bytes(keys) + 8)
         + vector_bytes(q, value_dim),
         memory_budget=memory_budget,
     )

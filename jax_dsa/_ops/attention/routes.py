@@ -12,9 +12,9 @@ from jax_dsa.kernels import attention as triton
 from jax_dsa.kernels.attention import sharing
 
 _HOPPER_UNIONS = Route(
-    "hopper_unions", "native", HOPPER, hopper_unions.forward, hopper_unions.forward_refusal
+    "hopper_unions", "native", HOPPER, hopper_unions.forward, hopper_unions.refusal
 )
-_HOPPER = Route("hopper", "native", HOPPER, hopper.forward, hopper.forward_refusal)
+_HOPPER = Route("hopper", "native", HOPPER, hopper.forward, hopper.refusal)
 _UNIONS = Route("triton_unions", "triton", NVIDIA, sharing.unions, sharing.unions_refusal)
 _TILES = Route("triton_tiles", "triton", NVIDIA, sharing.windows, sharing.windows_refusal)
 _TRITON = Route("triton", "triton", NVIDIA, triton.forward, triton.forward_refusal)
@@ -26,11 +26,9 @@ _D_HOPPER_UNIONS = Route(
     "native",
     HOPPER,
     from_head_terms(hopper_unions.backward),
-    hopper_unions.backward_refusal,
+    hopper_unions.refusal,
 )
-_D_HOPPER = Route(
-    "hopper", "native", HOPPER, from_head_terms(hopper.backward), hopper.backward_refusal
-)
+_D_HOPPER = Route("hopper", "native", HOPPER, from_head_terms(hopper.backward), hopper.refusal)
 _D_UNIONS = Route(
     "triton_unions",
     "triton",

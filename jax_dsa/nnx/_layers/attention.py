@@ -54,7 +54,7 @@ class SparseAttention(nnx.Module):
         param_dtype: The dtype of the parameters.
         kernel_init: The initializer of the projections.
         sharding: The mesh axes over which to split the parameters' `"heads"` and `"hidden"` axes.
-        deterministic_gradients: Whether to sum the keys' gradients in a fixed, slower order.
+        deterministic_gradients: Whether the keys' gradients repeat bit for bit, which is slower.
         implementation: `"triton"` or `"xla"` for every op, or None for the fastest.
         rngs: The random state for the parameters.
 

@@ -43,7 +43,7 @@ def never_goes_alone(always_shares, monkeypatch):
     monkeypatch.setattr(unions, "_unless_spoilt", lambda shared, *_: shared)
 
 
-def assert_right(kind, queries, keys, k, heads, channels, dtype):
+def assert_right(kind, queries, keys, k, heads, channels, dtype, **options):
     indices = selection(kind, (2, queries), k, keys)
 
     def expected(q, kv, sinks):
@@ -52,7 +52,7 @@ def assert_right(kind, queries, keys, k, heads, channels, dtype):
 
     q, kv = normal(dtype, (2, queries, heads, channels), (2, keys, channels))
     assert_matches_dense(
-        lambda q, kv, sinks: mla(q, kv, indices, sinks=sinks, return_lse=True),
+        lambda q, kv, sinks: mla(q, kv, indices, sinks=sinks, return_lse=True, **options),
         expected,
         (q, kv, normal(F32, heads)[0] + 2 if heads % 3 else None),
     )
@@ -69,8 +69,9 @@ def assert_right(kind, queries, keys, k, heads, channels, dtype):
         ("disjoint", 16, 2000, 33, 32, 576, F16),
     ],
 )
-def test_any_selection(never_goes_alone, case):
-    assert_right(*case)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_any_selection(never_goes_alone, case, deterministic):
+    assert_right(*case, deterministic=deterministic)
 
 
 @on_hopper

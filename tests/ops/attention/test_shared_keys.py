@@ -82,6 +82,7 @@ def test_any_selection(
         1,
     )
     options = {"return_lse": True, "memory_budget": budget, "implementation": implementation}
+    options["deterministic"] = budget is not None
     assert_matches_dense(
         lambda q, k, v, sinks: jax_dsa.sparse_attention(q, k, v, indices, sinks=sinks, **options),
         partial(dense.attention, counts=counts[..., :keys]),

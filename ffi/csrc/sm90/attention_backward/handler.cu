@@ -12,8 +12,8 @@ ffi::Error backward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffe
                             float scale) {
   ffi::ErrorOr<attention::Problem> common = read_problem(q, kv, indices, lengths, scale);
   if (!common) return common.error();
-  return check_and_launch<false>(*common, q, kv, d_out, lse, kept, d_common, *d_q, *d_kv, scale,
-                                 stream);
+  return check_and_launch<false, float>(*common, q, kv, d_out, lse, kept, d_common, nullptr, *d_q,
+                                        *d_kv, scale, stream);
 }
 
 }  // namespace

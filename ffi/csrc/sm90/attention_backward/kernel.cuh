@@ -14,7 +14,7 @@
 
 namespace jax_dsa::sm90::attention::backward {
 
-template <typename Element, bool kHasTail, bool kUnions, int kSides>
+template <typename Element, bool kHasTail, bool kUnions, typename Sum, int kSides>
 __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(const __grid_constant__ Problem problem) {
   using L = Layout<kHasTail, kSides>;
@@ -27,26 +27,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   sync_cluster();
   const int role = warpgroup();
   if (role == kSoftmaxRole) {
-    Warpgroup<Element, kHasTail, kUnions, kSides, kSoftmaxRole>{problem}.run();
+    Warpgroup<Element, kHasTail, kUnions, Sum, kSides, kSoftmaxRole>{problem}.run();
   } else if (role == kGradientRole) {
-    Warpgroup<Element, kHasTail, kUnions, kSides, kGradientRole>{problem}.run();
+    Warpgroup<Element, kHasTail, kUnions, Sum, kSides, kGradientRole>{problem}.run();
   } else {
-    Warpgroup<Element, kHasTail, kUnions, kSides, kHelperRole>{problem}.run();
+    Warpgroup<Element, kHasTail, kUnions, Sum, kSides, kHelperRole>{problem}.run();
   }
   sync_cluster();  // The partner may still write to this block's mbarriers.
 }
 
-template <typename Element, bool kHasTail, bool kUnions>
+template <typename Element, bool kHasTail, bool kUnions, typename Sum>
 cudaError_t launch(Problem problem, cudaStream_t stream) {
-  JAX_DSA_TRY(set_up_throttle(problem, kValueDim + kHasTail * kTile, stream));
+  JAX_DSA_TRY(set_up_throttle(
+      problem, (kValueDim + kHasTail * kTile) * (sizeof(Element) + sizeof(Sum)), stream));
   constexpr int kBytes = Layout<kHasTail, 1>::kBytes;
   if constexpr (!kUnions) {
-    constexpr auto kInClusters = backward_kernel<Element, kHasTail, false, 2>;
+    constexpr auto kInClusters = backward_kernel<Element, kHasTail, false, Sum, 2>;
     if (problem.head_tiles.value() % 2 == 0) {
       return launch_persistent(kInClusters, problem, kBytes, 2, stream);
     }
   }
-  return launch_persistent(backward_kernel<Element, kHasTail, kUnions, 1>, problem, kBytes, 1,
+  return launch_persistent(backward_kernel<Element, kHasTail, kUnions, Sum, 1>, problem, kBytes, 1,
                            stream);
 }
 

@@ -14,7 +14,8 @@ struct Problem : attention::Problem {
   char* d_q;              // As q.
   float* d_kv;            // As kv, with the channels in the order that `add_to_d_kv` gives.
   float scale;
-  int polls_per_tile = 0;  // How long a block may wait for the others.
+  int polls_per_tile = 0;           // How long a block may wait for the others.
+  const float* rounders = nullptr;  // With exact sums, one for each key. d_kv then holds doubles.
 };
 
 // The warpgroups, by what they do before all three add to d_q and d_kv.

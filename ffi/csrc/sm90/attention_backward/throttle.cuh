@@ -14,11 +14,11 @@ namespace jax_dsa::sm90::attention::backward {
 __device__ uint32_t finished_tasks;
 
 // Blocks are throttled unless L2 holds all of an entry's keys with their gradients.
-inline cudaError_t set_up_throttle(Problem& problem, int channels, cudaStream_t stream) {
+inline cudaError_t set_up_throttle(Problem& problem, int bytes_per_key, cudaStream_t stream) {
   int cache_bytes;
   void* count;
   JAX_DSA_TRY(read_device(cache_bytes, cudaDevAttrL2CacheSize));
-  if (size_t{problem.keys} * channels * (sizeof(half) + sizeof(float)) <= cache_bytes) {
+  if (size_t{problem.keys} * bytes_per_key <= cache_bytes) {
     return cudaSuccess;
   }
   problem.polls_per_tile = 8;  // About as long as a tile takes.

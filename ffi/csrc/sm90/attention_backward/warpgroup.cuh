@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <type_traits>
+
 #include "sm90/attention_backward/throttle.cuh"
 #include "sm90/attention_common/slots.cuh"
 #include "sm90/common/cluster.cuh"
@@ -19,7 +21,25 @@ __device__ inline void atomic_add(float* to, const float (&x)[4]) {
                : "memory");
 }
 
-template <typename Element, bool kHasTail, bool kUnions, int kSides, int kRole>
+__device__ inline void atomic_add(double* to, double x) {
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x) : "memory");
+}
+
+// In each half of a warp, entry j of the i-th four lanes trades places with entry i of the j-th.
+__device__ inline void transpose_quads(float (&x)[4]) {
+#pragma unroll
+  for (int step = 1; step < 4; step *= 2) {
+    const bool is_upper = lane() & 4 * step;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & step) continue;
+      const float traded = __shfl_xor_sync(kAllLanes, is_upper ? x[i] : x[i + step], 4 * step);
+      x[i] = is_upper ? traded : x[i], x[i + step] = is_upper ? x[i + step] : traded;
+    }
+  }
+}
+
+template <typename Element, bool kHasTail, bool kUnions, typename Sum, int kSides, int kRole>
 struct Warpgroup {
   using L = Layout<kHasTail, kSides>;
   static constexpr int kChannels = L::kQueryPanels * kPanelSide, kRowBytes = 2 * kChannels;
@@ -245,10 +265,41 @@ struct Warpgroup {
       if (lane() == 0) mbarrier_arrive(L::tile_done());
       if (kSides == 2 && lane() == 0) mbarrier_arrive_remote(in_partner(L::tile_done()));
     }
-    float* channels =
-        problem.d_kv + first_key() * kChannels + L::channel_panel(key_panel) * kPanelSide;
+    Sum* channels = reinterpret_cast<Sum*>(problem.d_kv) + first_key() * kChannels +
+                    L::channel_panel(key_panel) * kPanelSide;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) add_rows(channels + lane() % 8 * 4, x, row, slots);
+    for (int row = 0; row < 2; ++row) {
+      if constexpr (std::is_same_v<Sum, double>) {
+        add_rows_exactly(channels, x, row, slots);
+      } else {
+        add_rows(channels + lane() % 8 * 4, x, row, slots);
+      }
+    }
+  }
+
+  // Four neighbouring rows trade entries, so that 16 lanes add a whole line to a key.
+  __device__ void add_rows_exactly(double* channels, const float (&x)[32], int row,
+                                   int2 slots) const {
+    const uint32_t own_key = slot_at(slots, accumulator_row(row)) & kKeyMask<kUnions>;
+    const float rounder = __ldg(problem.rounders + first_key() + min(own_key, problem.keys - 1));
+    float lines[4][4];
+#pragma unroll
+    for (int line = 0; line < 4; ++line) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        lines[line][i] = x[8 * line + i / 2 * 4 + 2 * row + i % 2] + rounder - rounder;
+      }
+      transpose_quads(lines[line]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t key = __shfl_sync(kAllLanes, own_key, 4 * i, 16);
+      if (key >= problem.keys) continue;
+      double* to =
+          channels + size_t{key} * kChannels + (lane() & 8) + lane() % 4 * 2 + lane() / 4 % 2;
+#pragma unroll
+      for (int line = 0; line < 4; ++line) atomic_add(to + 16 * line, lines[line][i]);
+    }
   }
 
   // Neighbouring rows trade halves of 32 channels, so that eight lanes add a whole line to a key.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/handler.cuh"
-#include "sm90/attention_common/problem.cuh"
+#include "sm90/attention_common/slots.cuh"
 
 namespace jax_dsa::sm90::attention {
 
@@ -43,6 +43,18 @@ inline ffi::ErrorOr<Problem> read_problem(ffi::AnyBuffer q, ffi::AnyBuffer kv,
   problem.splits = splits;
   problem.rows_per_entry = q_shape[1] * splits;
   problem.scale_log2 = scale * kLog2E;
+  return problem;
+}
+
+inline ffi::ErrorOr<Problem> read_union_problem(ffi::AnyBuffer q, ffi::AnyBuffer kv,
+                                                ffi::BufferR2<ffi::S32> unions,
+                                                ffi::BufferR1<ffi::S32> sizes, float scale) {
+  ffi::ErrorOr<Problem> problem = read_problem(q, kv, unions, sizes, scale);
+  if (!problem) return problem;
+  if (problem->heads > kTile || problem->splits.value() != 1 || problem->keys > kNoKey) {
+    return ffi::Unexpected(ffi::Error::InvalidArgument(
+        "sparse_mla takes one union for up to 64 heads, and fewer than 2^24 keys"));
+  }
   return problem;
 }
 

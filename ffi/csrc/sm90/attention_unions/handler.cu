@@ -36,17 +36,6 @@ ffi::Error plan_handler(cudaStream_t stream, ffi::BufferR3<ffi::S32> indices,
   return launch_error("the unions of sparse_mla", launch_plan(plan, tasks, stream));
 }
 
-ffi::ErrorOr<Problem> read_tasks(ffi::AnyBuffer q, ffi::AnyBuffer kv, Slots unions, Counts sizes,
-                                 float scale) {
-  ffi::ErrorOr<Problem> problem = read_problem(q, kv, unions, sizes, scale);
-  if (!problem) return problem;
-  if (problem->heads > kTile || problem->splits.value() != 1 || problem->keys > kNoKey) {
-    return ffi::Unexpected(ffi::Error::InvalidArgument(
-        "sparse_mla takes one union for up to 64 heads, and fewer than 2^24 keys"));
-  }
-  return problem;
-}
-
 template <typename Element>
 cudaError_t launch_forward(const Problem& problem, bool has_tail, cudaStream_t stream) {
   const auto kernel = has_tail ? forward::forward_kernel<Element, true, true>
@@ -57,7 +46,7 @@ cudaError_t launch_forward(const Problem& problem, bool has_tail, cudaStream_t s
 ffi::Error forward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer kv, Slots unions,
                            Counts sizes, Floats sinks, ffi::Result<ffi::AnyBuffer> out,
                            ffi::Result<Floats> lse, float scale) {
-  ffi::ErrorOr<Problem> problem = read_tasks(q, kv, unions, sizes, scale);
+  ffi::ErrorOr<Problem> problem = read_union_problem(q, kv, unions, sizes, scale);
   if (!problem) return problem.error();
   const size_t channels = q.dimensions()[3], heads = q.element_count() / channels;
   if (out->element_type() != q.element_type() || out->element_count() != heads * kValueDim ||
@@ -77,10 +66,10 @@ ffi::Error backward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffe
                             Counts sizes, ffi::AnyBuffer d_out, Floats lse, Floats kept,
                             Floats d_common, ffi::Result<ffi::AnyBuffer> d_q,
                             ffi::ResultBuffer<ffi::F32> d_kv, float scale) {
-  ffi::ErrorOr<Problem> problem = read_tasks(q, kv, unions, sizes, scale);
+  ffi::ErrorOr<Problem> problem = read_union_problem(q, kv, unions, sizes, scale);
   if (!problem) return problem.error();
-  return backward::check_and_launch<true>(*problem, q, kv, d_out, lse, kept, d_common, *d_q, *d_kv,
-                                          scale, stream);
+  return backward::check_and_launch<true, float>(*problem, q, kv, d_out, lse, kept, d_common,
+                                                 nullptr, *d_q, *d_kv, scale, stream);
 }
 
 }  // namespace
