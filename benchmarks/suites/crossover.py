@@ -1,6 +1,6 @@
-"""A whole causal prompt at DeepSeek-V3.2's size: indexer and sparse attention, or dense cuDNN."""
+"""A whole causal prompt: the indexer and sparse attention, or dense cuDNN."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ import jax_dsa
 from benchmarks import indexer
 from benchmarks.arrays import normal, to_numpy
 from benchmarks.cases import Case, Jax, Table
+from benchmarks.suites import grouped
 
 LENGTHS = (4096, 8192, 12288, 16384, 20480, 32768, 131072)
+GROUPED_LENGTHS = (16384, 24576, 32768, 40960, 49152, 65536)
 
 
 def tables(smoke: bool) -> list[Table]:
@@ -20,7 +22,44 @@ def tables(smoke: bool) -> list[Table]:
         "Ours goes in chunks of 4,096 queries. The dense heads have 128 channels, where the "
         "model's keys have 192, since JAX wants keys and values alike."
     )
-    return [Table("Sparse or dense", [_case(*size) for size in sizes], note)]
+    model = grouped.Model(4, 2, 16, 8) if smoke else grouped.Model(32, 8, 128)
+    grouped_note = (
+        "The indexer has 32 heads and `k=2048`. Its inputs are random, so attention reads drifting "
+        "selections in place of its result."
+    )
+    return [
+        Table("Sparse or dense, DeepSeek-V3.2", [_case(*size) for size in sizes], note),
+        Table(
+            f"Sparse or dense, {model}",
+            [_grouped_case(model, length) for length in ([32] if smoke else GROUPED_LENGTHS)],
+            grouped_note,
+        ),
+    ]
+
+
+def _grouped_case(model: grouped.Model, length: int) -> Case:
+    attention = grouped.case(model, length, "drifting", both_ways=False)
+    sparse, dense = (cast(Jax, each) for each in attention.contenders)
+
+    def inputs() -> tuple[Any, ...]:
+        return indexer.prefill_maker(length, length, 32)(), *attention.inputs()
+
+    def select_and_attend(selecting: Any, *operands: Any) -> Any:
+        chosen = indexer.our_prefill(model.k).function(*selecting)
+        return *sparse.function(*operands), chosen
+
+    def expect(selecting: Any, *operands: Any) -> Any:
+        return *attention.expect(*operands), indexer.expect_prefill(*selecting)
+
+    def check(output: Any, expected: Any) -> None:
+        attention.check(output, expected)
+        indexer.selection_check(model.k)(output[-1], expected[-1])
+
+    contenders = [
+        Jax("jax_dsa", select_and_attend, ours=True),
+        Jax("cuDNN", lambda _, *operands: dense.function(*operands), check=dense.check),
+    ]
+    return Case(str(length), inputs, contenders, expect, check, 1, True)
 
 
 def _case(length: int, chunk: int, heads: int, k: int) -> Case:

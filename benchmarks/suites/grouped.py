@@ -38,7 +38,7 @@ def tables(smoke: bool) -> list[Table]:
         Table(
             f"Grouped heads, {keys}, {'both ways' if both_ways else 'forward'}",
             [
-                _case(*size, keys, both_ways)
+                case(*size, keys, both_ways)
                 for size in ([(Model(4, 2, 16, 8), 32)] if smoke else some)
             ],
             ""
@@ -61,7 +61,7 @@ def inputs_maker(model: Model, length: int, keys: Keys) -> Callable[[], tuple[An
     return inputs
 
 
-def _case(model: Model, length: int, keys: Keys, both_ways: bool) -> Case:
+def case(model: Model, length: int, keys: Keys, both_ways: bool) -> Case:
     def ours(q: Any, k: Any, v: Any, indices: Any, **options: Any) -> Any:
         window: Any = {"ends": jnp.arange(length) + 1} if indices is None else {}
         return jax_dsa.sparse_attention(q, k, v, indices, **window | options)

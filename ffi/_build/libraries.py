@@ -83,7 +83,6 @@ LIBRARIES = (
     _for_hopper("attention_backward", jax_dsa_sparse_mla_backward_v1="JaxDsaSparseMlaBackwardV1"),
     _for_hopper(
         "attention_unions",
-        jax_dsa_unions_v1="JaxDsaUnionsV1",
         jax_dsa_union_mla_v1="JaxDsaUnionMlaV1",
         jax_dsa_union_mla_backward_v1="JaxDsaUnionMlaBackwardV1",
     ),

@@ -1,6 +1,6 @@
 """The calls of the Hopper MLA handlers. The notes in csrc/sm90/attention_* give their format."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from jax_dsa._formats import exact_sums
 from jax_dsa._formats.slots import Arrays, SplitKV, merge_batch, split_kv, symbolic_slots
 from jax_dsa.ffi._build.load import load
 from jax_dsa.ffi.calls.operands import or_empty
+
+type Call = Mapping[str, Any]
 
 FORWARD = "jax_dsa_sparse_mla_v1"
 BACKWARD = "jax_dsa_sparse_mla_backward_v1"
@@ -55,48 +57,58 @@ def forward(
     )
     out, lse, _split_out, _split_lse = jax.ffi.ffi_call(FORWARD, results)(
         *_leading_operands(q, keys, kv),
-        jnp.zeros((0, heads), jnp.float32) if sinks is None else _by_row(sinks),
+        sinks_operand(sinks, heads),
         scale=np.float32(scale),
     )
     return {"out": out.reshape(*q.shape[:-1], value_dim), "lse": lse.reshape(q.shape[:-1])}
 
 
 def backward(**call: Any) -> Arrays:
-    q, keys = call["q"], call["keys"]
-    whole_rows = split_kv(call["indices"], keys.shape[1], TILE, tasks=1, workers=0)  # None is idle.
-    operands = [*_leading_operands(q, keys, whole_rows), *(_by_row(call[x]) for x in HEAD_OPERANDS)]
     if call["deterministic"]:
-        d_q, d_keys = gradients_by_exact_sums(operands, has_unions=False, **call)
-    else:
-        load("attention_backward", "cuda")
-        d_q, d_keys = gradients(BACKWARD, operands, **call)
-    return {"d_q": d_q, "d_keys": d_keys}
+        return exact_backward(call, scratch_words=0, key_cost=0)
+    load("attention_backward", "cuda")
+    return inexact_backward(BACKWARD, call)
 
 
-def gradients(
-    target: str, operands: Sequence[jax.Array], *, keys: jax.Array, scale: float, **_: Any
-) -> tuple[jax.Array, jax.Array]:
-    """`d_q` is like the first operand, with an axis for its one group."""
-    d_q, d_keys = jax.ffi.ffi_call(
-        target, (_like(operands[0][:, :, None]), _like(keys, jnp.float32))
-    )(*operands, scale=np.float32(scale))
+def inexact_backward(
+    target: str, call: Call, *scratch: jax.ShapeDtypeStruct, **attributes: Any
+) -> Arrays:
+    keys = call["keys"]
+    results = _like(call["q"]), _like(keys, jnp.float32), *scratch
+    d_q, d_keys, *_ = jax.ffi.ffi_call(target, results)(
+        *_backward_operands(call), scale=np.float32(call["scale"]), **attributes
+    )
     # The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c.
     d_keys = d_keys.astype(keys.dtype).reshape(*keys.shape[:2], keys.shape[3] // 16, 4, 2, 2)
-    return d_q, d_keys.swapaxes(3, 4).reshape(keys.shape)
+    return {"d_q": d_q, "d_keys": d_keys.swapaxes(3, 4).reshape(keys.shape)}
 
 
-def gradients_by_exact_sums(
-    operands: Sequence[jax.Array], has_unions: bool, **call: Any
-) -> tuple[jax.Array, jax.Array]:
+def exact_backward(call: Call, scratch_words: int, key_cost: float) -> Arrays:
+    """With scratch, the queries may share their keys."""
     load("attention_deterministic", "cuda")
-    results = _like(operands[0][:, :, None]), _like(exact_sums.zeros(call["keys"]))
-    d_q, sums = jax.ffi.ffi_call(EXACT_BACKWARD, results)(
-        *operands,
+    scratch = jax.ShapeDtypeStruct((scratch_words,), jnp.int32)
+    results = _like(call["q"]), _like(exact_sums.zeros(call["keys"])), scratch
+    d_q, sums, _scratch = jax.ffi.ffi_call(EXACT_BACKWARD, results)(
+        *_backward_operands(call),
         exact_sums.rounders(**call)["d_keys"][..., 0],
         scale=np.float32(call["scale"]),
-        has_unions=has_unions,
+        key_cost=np.float32(key_cost),
     )
-    return d_q, exact_sums.totals(sums).astype(d_q.dtype)
+    return {"d_q": d_q, "d_keys": exact_sums.totals(sums).astype(d_q.dtype)}
+
+
+def operands_with_whole_rows(call: Call) -> list[jax.Array]:
+    keys = call["keys"]
+    whole_rows = split_kv(call["indices"], keys.shape[1], TILE, tasks=1, workers=0)  # None is idle.
+    return _leading_operands(call["q"], keys, whole_rows)
+
+
+def sinks_operand(sinks: jax.Array | None, heads: int) -> jax.Array:
+    return jnp.zeros((0, heads), jnp.float32) if sinks is None else _by_row(sinks)
+
+
+def _backward_operands(call: Call) -> list[jax.Array]:
+    return [*operands_with_whole_rows(call), *(_by_row(call[name]) for name in HEAD_OPERANDS)]
 
 
 def _like(x: jax.Array, dtype: Any = None) -> jax.ShapeDtypeStruct:

@@ -3,8 +3,7 @@
 csrc/sm90/attention_unions/README.md has the design and the formats of the calls.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +12,19 @@ import numpy as np
 from jax_dsa._core.dims import ceil_div, is_symbolic_dim
 from jax_dsa._core.gpu import multiprocessors
 from jax_dsa._core.routes import too_many
-from jax_dsa._formats.slots import Arrays, merge_batch
+from jax_dsa._formats import slots
+from jax_dsa._formats.slots import Arrays
 from jax_dsa.ffi._build.load import load
 from jax_dsa.ffi.calls import attention as one_query
 
-PLAN = "jax_dsa_unions_v1"
 FORWARD = "jax_dsa_union_mla_v1"
 BACKWARD = "jax_dsa_union_mla_backward_v1"
 
 _HEADS_PER_OWNER_BIT = 8
 _KEY_BITS = 24
+_SPARE_WORDS = 64
 _FEWEST_QUERIES = 16
-_FEWEST_SLOTS = 2**21  # A shorter call cannot win back the plan and the checks.
+_FEWEST_SLOTS = 2**21  # A shorter call cannot win back the plan.
 _KEY_COST = 1.1  # Of a key in a union, beside that of one query's own.
 
 
@@ -49,98 +49,66 @@ def refusal(
 
 
 def forward(**call: Any) -> Arrays:
-    tasks, sinks = _Tasks.of(call["q"]), call["sinks"]
-    q, kv = tasks.join(call["q"]), call["keys"][:, :, 0]
-    plan, rows = _plan(tasks, call["indices"], kv.shape[1]), merge_batch(q).shape[:2]
-    results = (
-        jax.ShapeDtypeStruct((*rows, call["value_dim"]), q.dtype),
-        jax.ShapeDtypeStruct(rows, jnp.float32),
-    )
-    out, lse = jax.ffi.ffi_call(FORWARD, results)(
-        q,
-        kv,
-        plan.unions,
-        plan.sizes,
-        jnp.zeros((0, rows[1]), jnp.float32) if sinks is None else merge_batch(tasks.join(sinks)),
-        scale=np.float32(call["scale"]),
-    )
-    shared = {"out": tasks.split(out), "lse": tasks.split(lse)}
-    return _unless_spoilt(shared, plan.pays, lambda: one_query.forward(**call))
+    return _unpadded(_forward(_padded(call))[0], call["q"])
 
 
 def backward(**call: Any) -> Arrays:
-    tasks, keys = _Tasks.of(call["q"]), call["keys"]
-    q, plan = tasks.join(call["q"]), _plan(tasks, call["indices"], keys.shape[1])
-    heads = (merge_batch(tasks.join(call[name])) for name in one_query.HEAD_OPERANDS)
-    operands = q, keys[:, :, 0], plan.unions, plan.sizes, *heads
+    padded = _padded(call)
+    scratch, key_cost = _scratch(padded), _key_cost(padded["q"])
     if call["deterministic"]:
-        d_q, d_keys = one_query.gradients_by_exact_sums(operands, has_unions=True, **call)
+        results = one_query.exact_backward(padded, scratch.size, key_cost)
     else:
-        d_q, d_keys = one_query.gradients(BACKWARD, operands, **call)
-    shared = {"d_q": tasks.split(merge_batch(d_q[:, :, 0])), "d_keys": d_keys}
-    return _unless_spoilt(shared, plan.pays, lambda: one_query.backward(**call))
+        load("attention_unions", "cuda")
+        results = one_query.inexact_backward(
+            BACKWARD, padded, scratch, key_cost=np.float32(key_cost)
+        )
+    return results | _unpadded({"d_q": results["d_q"]}, call["q"])
 
 
-class _Tasks(NamedTuple):
-    """How a call's queries and heads make up tasks. Both are padded if they do not fit."""
-
-    entries: int
-    queries: int
-    heads: int
-    padded_heads: int
-    task_queries: int
-    per_entry: int
-
-    @classmethod
-    def of(cls, q: jax.Array) -> "_Tasks":
-        entries, queries, _groups, heads, _channels = q.shape
-        padded_heads = heads + -heads % _HEADS_PER_OWNER_BIT
-        task_queries = one_query.TILE // padded_heads
-        per_entry = -(-queries // task_queries)
-        return cls(entries, queries, heads, padded_heads, task_queries, per_entry)
-
-    def pad_queries(self, x: jax.Array, fill: int) -> jax.Array:
-        extra = (0, self.per_entry * self.task_queries - self.queries)
-        return jnp.pad(x, [(0, 0), extra, *[(0, 0)] * (x.ndim - 2)], constant_values=fill)
-
-    def join(self, x: jax.Array) -> jax.Array:
-        """`[B, T, 1, H, ...]` as `[B, tasks, all the heads of a task, ...]`."""
-        widths = [(0, self.padded_heads - self.heads if axis == 3 else 0) for axis in range(x.ndim)]
-        x = jnp.pad(self.pad_queries(x, 0), widths)
-        return x.reshape(self.entries, self.per_entry, -1, *x.shape[4:])
-
-    def split(self, x: jax.Array) -> jax.Array:
-        """`[B * tasks, all the heads of a task, ...]` as `[B, T, 1, H, ...]`."""
-        x = x.reshape(self.entries, -1, 1, self.padded_heads, *x.shape[2:])
-        return x[:, : self.queries, :, : self.heads]
-
-
-class _Plan(NamedTuple):
-    unions: jax.Array
-    sizes: jax.Array  # All zero unless sharing pays, so that the kernel ends at once.
-    pays: jax.Array
-
-
-def _plan(tasks: _Tasks, indices: jax.Array, keys: int) -> _Plan:
-    unions, sizes, chosen = _find_unions(tasks, indices, keys)
-    busy_share = len(sizes) / (ceil_div(len(sizes), multiprocessors()) * multiprocessors())
-    pays = (chosen.min() >= 0) & (sizes.sum() * (_KEY_COST / busy_share) < chosen.sum())
-    return _Plan(unions, jnp.where(pays, sizes, 0), pays)
-
-
-def _find_unions(tasks: _Tasks, indices: jax.Array, keys: int) -> Sequence[jax.Array]:
+def _forward(call: one_query.Call) -> tuple[Arrays, jax.Array]:
+    """The results, and the scratch."""
     load("attention_unions", "cuda")
-    count, slots = tasks.entries * tasks.per_entry, tasks.task_queries * indices.shape[2]
-    counts = jax.ShapeDtypeStruct((count,), jnp.int32)
-    lists = jax.ShapeDtypeStruct((count, slots + -slots % one_query.TILE), jnp.int32)
-    return jax.ffi.ffi_call(PLAN, (lists, counts, counts))(
-        tasks.pad_queries(indices, -1).reshape(count, tasks.task_queries, -1),
-        heads=np.int32(tasks.padded_heads),
-        keys=np.int32(keys),
+    q, value_dim = call["q"], call["value_dim"]
+    rows = q.shape[0] * q.shape[1], q.shape[3]
+    results = (
+        jax.ShapeDtypeStruct((*rows, value_dim), q.dtype),
+        jax.ShapeDtypeStruct(rows, jnp.float32),
+        _scratch(call),
     )
+    out, lse, scratch = jax.ffi.ffi_call(FORWARD, results)(
+        *one_query.operands_with_whole_rows(call),
+        one_query.sinks_operand(call["sinks"], q.shape[3]),
+        scale=np.float32(call["scale"]),
+        key_cost=np.float32(_key_cost(q)),
+    )
+    return {"out": out.reshape(*q.shape[:-1], value_dim), "lse": lse.reshape(q.shape[:-1])}, scratch
 
 
-def _unless_spoilt(shared: Arrays, pays: jax.Array, alone: Callable[[], Arrays]) -> Arrays:
-    """A NaN may have come from a neighbour, through a weight of 0. Then each query goes alone."""
-    has_nan = jnp.stack([jnp.isnan(x).any() for x in shared.values()]).any()
-    return jax.lax.cond(pays & ~has_nan, lambda: shared, alone)
+def _padded(call: one_query.Call) -> one_query.Call:
+    """Fills up the heads of each owner bit, the last task of each entry, and the last tile."""
+    _entries, queries, _groups, heads, _channels = call["q"].shape
+    more_heads = -heads % _HEADS_PER_OWNER_BIT
+    more_queries = -queries % (one_query.TILE // (heads + more_heads))
+
+    def pad(x: jax.Array) -> jax.Array:
+        extras = (0, more_queries, 0, more_heads, 0)[: x.ndim]
+        return jnp.pad(x, [(0, extra) for extra in extras])
+
+    by_head = {name: call.get(name) for name in ("q", "sinks", *one_query.HEAD_OPERANDS)}
+    indices = jnp.pad(call["indices"], [(0, 0), (0, more_queries), (0, 0)], constant_values=-1)
+    return {**call, **jax.tree.map(pad, by_head), "indices": slots.padded(indices, one_query.TILE)}
+
+
+def _unpadded(results: Arrays, q: jax.Array) -> Arrays:
+    return {name: x[:, : q.shape[1], :, : q.shape[3]] for name, x in results.items()}
+
+
+def _scratch(call: one_query.Call) -> jax.ShapeDtypeStruct:
+    entries, queries, k = call["indices"].shape
+    return jax.ShapeDtypeStruct((entries * queries * (k + 1) + _SPARE_WORDS,), jnp.int32)
+
+
+def _key_cost(q: jax.Array) -> float:
+    """Longer tasks leave more of the GPU idle in the last wave."""
+    tasks = q.shape[0] * q.shape[1] // (one_query.TILE // q.shape[3])
+    return _KEY_COST * ceil_div(tasks, multiprocessors()) * multiprocessors() / tasks

@@ -76,14 +76,34 @@ def differentiate_keys(
         held = key, value, position, entry, group, read_size(queries), count
         walk = walks + tl.cast(tile, tl.int64) * 4
 
-        d_key, d_value = _walk(heads, starts, ends, held, walk, SCALE, TILING, False)
-        store_tile(d_keys, rows, is_key, 0, TILING.CHANNELS, d_key * SCALE)
-        store_tile(d_values, rows, is_key, 0, TILING.VALUE_DIM, d_value)
-        if has_nan(d_key) | has_nan(d_value):  # It may have come through a weight of 0.
+        sums = _walk(heads, starts, ends, held, walk, SCALE, TILING, False)
+        # A NaN may have come through a weight of 0.
+        if _store(d_keys, d_values, rows, is_key, sums, SCALE, TILING):
             tl.debug_barrier()
-            d_key, d_value = _walk(heads, starts, ends, held, walk, SCALE, TILING, True)
-            store_tile(d_keys, rows, is_key, 0, TILING.CHANNELS, d_key * SCALE)
-            store_tile(d_values, rows, is_key, 0, TILING.VALUE_DIM, d_value)
+            sums = _walk(heads, starts, ends, held, walk, SCALE, TILING, True)
+            _store(d_keys, d_values, rows, is_key, sums, SCALE, TILING)
+
+
+@triton.jit
+def _store(
+    d_keys: tl.tensor,
+    d_values: tl.tensor,
+    rows: tl.tensor,
+    is_key: tl.tensor,
+    sums: tl.tuple,
+    SCALE: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Do the wanted sums hold a NaN? The compiler drops the work for one that is not wanted."""
+    d_key, d_value = sums
+    is_spoilt = tl.full([], False, tl.int1)
+    if d_keys is not None:
+        store_tile(d_keys, rows, is_key, 0, TILING.CHANNELS, d_key * SCALE)
+        is_spoilt |= has_nan(d_key)
+    if d_values is not None:
+        store_tile(d_values, rows, is_key, 0, TILING.VALUE_DIM, d_value)
+        is_spoilt |= has_nan(d_value)
+    return is_spoilt
 
 
 @triton.jit

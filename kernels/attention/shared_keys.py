@@ -69,18 +69,25 @@ def over_windows_backward(
         inputs | _rounders(),
         outputs,
     )
-    if wanted.isdisjoint({"d_keys", "d_values"}):
-        return results
     tiling = tiling_of("windows_d_keys", q, value_dim)
     tasks = keys.shape[0] * ceil_div(keys.shape[1], tiling.KEYS) * tiling.GROUPS
-    return results | launch(
-        differentiate_keys,
-        tasks=tasks,
-        inputs=inputs | {"walks": plan_walks(starts, ends, keys.shape[1], tiling)},
-        sizes={"queries": q.shape[1], "key_count": keys.shape[1], "tasks": tasks},
-        outputs={"d_keys": _like(keys), "d_values": _like(values)},
-        **_constants(tiling, scale),
-    )
+    inputs["walks"] = plan_walks(starts, ends, keys.shape[1], tiling)
+
+    def differentiate(**outputs: ShapeDtypeStruct) -> Arrays:
+        if wanted.isdisjoint(outputs):
+            return {}
+        return launch(
+            differentiate_keys,
+            tasks=tasks,
+            inputs=inputs,
+            sizes={"queries": q.shape[1], "key_count": keys.shape[1], "tasks": tasks},
+            outputs={"d_keys": None, "d_values": None} | outputs,
+            **_constants(tiling, scale),
+        )
+
+    if tiling.holds_both_gradients:
+        return results | differentiate(d_keys=_like(keys), d_values=_like(values))
+    return results | differentiate(d_keys=_like(keys)) | differentiate(d_values=_like(values))
 
 
 def over_unions(**call: Any) -> Arrays:

@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 WITH_LARGE_SHARED_MEMORY: dict[Kernel, tuple[Sizes, ...]] = {
     "windows": (Sizes(128, 64, 8, 3), Sizes(128, 32, 8, 3)),
     "windows_d_q": (Sizes(128, 64, 8, 3), Sizes(64, 32, 4, 3)),
-    "windows_d_keys": (Sizes(32, 128, 8, 3), Sizes(32, 64, 8, 2)),
+    "windows_d_keys": (Sizes(32, 128, 8, 3), Sizes(32, 128, 8, 2)),
     "unions": (Sizes(64, 64, 4, 3), Sizes(128, 64, 8, 3)),
     "unions_backward": (Sizes(128, 64, 8, 2),),
 }
@@ -46,6 +46,11 @@ class Tiling:
     KEYS: int
     WARPS: int
     STAGES: int
+
+    @property
+    def holds_both_gradients(self) -> bool:
+        """Whether those of a tile's keys and values fit in 128 registers of each thread."""
+        return self.KEYS * (self.PADDED_CHANNELS + self.PADDED_VALUE_DIM) <= 128 * 32 * self.WARPS
 
     def query_tiles(self, q: jax.Array) -> Dim:
         return q.shape[0] * ceil_div(q.shape[1], self.QUERIES)

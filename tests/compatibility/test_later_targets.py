@@ -18,19 +18,11 @@ from tests.support import dense, programs
 
 STORED = Path(__file__).parent / "later" / "few_heads.bin"
 SHAPES = (2048, 8, 576), (1500, 576), (8,)
+BACKWARD = "q kv indices lengths d_out lse kept d_common"
 FORMATS = {
-    "jax_dsa_unions_v1": ("indices", "unions sizes chosen", "heads keys"),
-    "jax_dsa_union_mla_v1": ("q kv unions sizes sinks", "out lse", "scale"),
-    "jax_dsa_union_mla_backward_v1": (
-        "q kv unions sizes d_out lse kept d_common",
-        "d_q d_kv",
-        "scale",
-    ),
-    "jax_dsa_exact_mla_backward_v1": (
-        "q kv slots lengths d_out lse kept d_common rounders",
-        "d_q d_kv",
-        "scale has_unions",
-    ),
+    "jax_dsa_union_mla_v1": ("q kv indices lengths sinks", "out lse scratch"),
+    "jax_dsa_union_mla_backward_v1": (BACKWARD, "d_q d_kv scratch"),
+    "jax_dsa_exact_mla_backward_v1": (f"{BACKWARD} rounders", "d_q d_kv scratch"),
 }
 
 needs_the_exporting_jax = pytest.mark.skipif(
@@ -63,7 +55,8 @@ def test_every_target_has_a_format():
 
 @pytest.mark.parametrize("target", FORMATS)
 def test_the_handler_keeps_its_order(target):
-    assert handlers_of(target) == {"cuda": Handler(*map(str.split, FORMATS[target]))}
+    operands, results = map(str.split, FORMATS[target])
+    assert handlers_of(target) == {"cuda": Handler(operands, results, ["scale", "key_cost"])}
 
 
 @needs_the_exporting_jax

@@ -37,10 +37,18 @@ def always_shares(monkeypatch):
     jax.clear_caches()
 
 
-@pytest.fixture
-def never_goes_alone(always_shares, monkeypatch):
-    """Going alone would hide a fault that ends in NaN."""
-    monkeypatch.setattr(unions, "_unless_spoilt", lambda shared, *_: shared)
+def scratch_of(indices, keys, heads, value=0.0):
+    """The unions, their sizes, and whether the forward pass declined them or found them spoilt."""
+
+    def forward(indices):
+        q = jnp.zeros((1, len(indices), 1, heads, 512), BF16)
+        kv = jnp.full((1, keys, 1, 512), value, BF16)
+        call = {"q": q, "keys": kv, "indices": indices[None], "sinks": None}
+        return unions._forward(unions._padded(call | {"scale": 0.1, "value_dim": 512}))[1]
+
+    scratch, tasks = np.asarray(jax.jit(forward)(indices)), len(indices) // (64 // heads)
+    lists, verdict, sizes = np.split(scratch, [-len(indices) - 64, -len(indices)])
+    return lists.view(np.uint32).reshape(tasks, -1), sizes[:tasks], *verdict[2:4]
 
 
 def assert_right(kind, queries, keys, k, heads, channels, dtype, **options):
@@ -70,38 +78,36 @@ def assert_right(kind, queries, keys, k, heads, channels, dtype, **options):
     ],
 )
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_any_selection(never_goes_alone, case, deterministic):
+def test_any_selection(always_shares, case, deterministic):
     assert_right(*case, deterministic=deterministic)
 
 
 @on_hopper
-@pytest.mark.parametrize("kind", ["one repeat", "ragged"])
-def test_a_repeated_key_counts_each_time(always_shares, kind):
-    assert_right(kind, 20, 90, 70, 8, 576, F16)
+@pytest.mark.parametrize(("kind", "deterministic"), [("one repeat", False), ("ragged", True)])
+def test_a_repeated_key_counts_each_time(always_shares, kind, deterministic):
+    assert_right(kind, 20, 90, 70, 8, 576, F16, deterministic=deterministic)
 
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("heads", "keys", "k"), [(8, 100, 70), (16, 8192, 600), (32, 300_000, 1100), (8, 2**24 - 1, 1)]
+    ("heads", "keys", "k"), [(8, 100, 70), (16, 8192, 600), (32, 300_000, 1100), (8, 2**21, 1)]
 )
-def test_the_plan_lists_each_key_once_with_its_owners(heads, keys, k):
+def test_the_plan_lists_each_key_once_with_its_owners(always_shares, heads, keys, k):
     rng, members = np.random.default_rng(0), 64 // heads
     pool = np.append(rng.choice(keys - 1, min(2 * k, keys - 1), replace=False), keys - 1)
     indices = np.stack([rng.permutation(pool)[:k] for _ in range(3 * members)]).astype(np.int32)
     indices[rng.random(indices.shape) < 0.1] = keys
     indices[-members:] = -1
-    tasks = unions._Tasks.of(np.empty((1, len(indices), 1, heads, 0)))
-    lists, sizes, chosen = jax.jit(lambda x: unions._find_unions(tasks, x[None], keys))(indices)
+    lists, sizes, declined, spoilt = scratch_of(indices, keys, heads)
 
+    assert not declined and not spoilt
     for task, rows in enumerate(indices.reshape(3, members, k)):
-        named = rows[(rows >= 0) & (rows < keys)]
-        union = np.unique(named)
+        union = np.unique(rows[(rows >= 0) & (rows < keys)])
         owned = np.repeat([np.isin(union, row) for row in rows], heads // 8, 0)
         slots = union + 2**24 * (2 ** np.arange(8) @ owned)
         padding = [2**24 - 1] * (-len(slots) % 64 if len(slots) else 64)
-        assert (sizes[task], chosen[task]) == (len(union), len(named))
-        written = np.asarray(lists)[task, : len(slots) + len(padding)]
-        assert_array_equal(written.view(np.uint32), [*slots, *padding])
+        assert sizes[task] == len(union)
+        assert_array_equal(lists[task, : len(slots) + len(padding)], [*slots, *padding])
 
 
 @on_hopper
@@ -111,14 +117,20 @@ def test_the_plan_lists_each_key_once_with_its_owners(heads, keys, k):
         (np.arange(64), 1, True),
         (np.arange(64), 64, False),
         (np.arange(64) // 2, 1, False),
-        (np.arange(64) * 2**16, 1, False),
+        (np.arange(64) * 2**16 % (17 * 2**16) + np.arange(64), 1, False),
     ],
     ids=["overlap", "no overlap", "repeats", "too many windows"],
 )
 def test_when_sharing_pays(row, stride, pays):
     indices = (row + stride * np.arange(4096)[:, None]).astype(np.int32)
-    tasks = unions._Tasks.of(np.empty((1, 4096, 1, 8, 0)))
-    assert jax.jit(lambda x: unions._plan(tasks, x[None], 2**23).pays)(indices) == pays
+    assert scratch_of(indices, 2**21, 8)[2] != pays
+
+
+@on_hopper
+@pytest.mark.parametrize(("value", "is_spoilt"), [(1.0, False), (1e30, False), (np.inf, True)])
+def test_only_a_result_that_is_not_finite_spoils_the_unions(always_shares, value, is_spoilt):
+    indices = np.tile(np.arange(64, dtype=np.int32), (16, 1))
+    assert scratch_of(indices, 64, 8, value)[2:] == (False, is_spoilt)
 
 
 @on_hopper

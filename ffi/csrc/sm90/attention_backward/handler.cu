@@ -1,5 +1,6 @@
 // The XLA FFI handler of sparse MLA's backward pass. README.md gives the format of the call.
 
+#include "sm90/attention_backward/kernel.cuh"
 #include "sm90/attention_backward/operands.cuh"
 
 namespace jax_dsa::sm90::attention::backward {
@@ -10,10 +11,12 @@ ffi::Error backward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffe
                             ffi::AnyBuffer d_out, Floats lse, Floats kept, Floats d_common,
                             ffi::Result<ffi::AnyBuffer> d_q, ffi::ResultBuffer<ffi::F32> d_kv,
                             float scale) {
-  ffi::ErrorOr<attention::Problem> common = read_problem(q, kv, indices, lengths, scale);
-  if (!common) return common.error();
-  return check_and_launch<false, float>(*common, q, kv, d_out, lse, kept, d_common, nullptr, *d_q,
-                                        *d_kv, scale, stream);
+  const auto problem = read_gradients<float>(q, kv, indices, lengths, d_out, lse, kept, d_common,
+                                             *d_q, *d_kv, scale);
+  if (!problem) return problem.error();
+  return clear_and_launch(*problem, q, stream, [&](auto element, auto has_tail) {
+    return launch<decltype(element), has_tail, float>(*problem, stream);
+  });
 }
 
 }  // namespace

@@ -14,10 +14,12 @@
 
 namespace jax_dsa::sm90::attention::backward {
 
-template <typename Element, bool kHasTail, bool kUnions, typename Sum, int kSides>
+template <typename Element, bool kHasTail, Launch kLaunch, typename Sum, int kSides>
 __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(const __grid_constant__ Problem problem) {
   using L = Layout<kHasTail, kSides>;
+  constexpr bool kUnions = kLaunch == Launch::kUnions;
+  if (!is_needed<kLaunch>(problem.verdict)) return;
   if (threadIdx.x == 0) {
     mbarrier_init(L::keys_full(), kThreads);
     mbarrier_init(L::tile_done(), kSides * kThreads / 32);
@@ -36,19 +38,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   sync_cluster();  // The partner may still write to this block's mbarriers.
 }
 
-template <typename Element, bool kHasTail, bool kUnions, typename Sum>
-cudaError_t launch(Problem problem, cudaStream_t stream) {
-  JAX_DSA_TRY(set_up_throttle(
-      problem, (kValueDim + kHasTail * kTile) * (sizeof(Element) + sizeof(Sum)), stream));
-  constexpr int kBytes = Layout<kHasTail, 1>::kBytes;
-  if constexpr (!kUnions) {
-    constexpr auto kInClusters = backward_kernel<Element, kHasTail, false, Sum, 2>;
-    if (problem.head_tiles.value() % 2 == 0) {
-      return launch_persistent(kInClusters, problem, kBytes, 2, stream);
-    }
-  }
-  return launch_persistent(backward_kernel<Element, kHasTail, kUnions, Sum, 1>, problem, kBytes, 1,
-                           stream);
+template <typename Element, bool kHasTail, Launch kLaunch, typename Sum, int kSides>
+cudaError_t launch_as(Problem problem, cudaStream_t stream) {
+  constexpr int kChannels = kValueDim + kHasTail * kTile;
+  JAX_DSA_TRY(set_up_throttle(problem, kChannels * (sizeof(Element) + sizeof(Sum)), stream));
+  return launch_persistent(backward_kernel<Element, kHasTail, kLaunch, Sum, kSides>, problem,
+                           Layout<kHasTail, kSides>::kBytes, kSides, stream);
+}
+
+template <typename Element, bool kHasTail, typename Sum>
+cudaError_t launch(const Problem& problem, cudaStream_t stream) {
+  return problem.head_tiles.value() % 2 == 0
+             ? launch_as<Element, kHasTail, Launch::kOnly, Sum, 2>(problem, stream)
+             : launch_as<Element, kHasTail, Launch::kOnly, Sum, 1>(problem, stream);
 }
 
 }  // namespace jax_dsa::sm90::attention::backward

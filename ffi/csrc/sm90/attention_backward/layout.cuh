@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm90/attention_common/tile.cuh"
+#include "sm90/attention_common/verdict.cuh"
 #include "sm90/common/wgmma.cuh"
 
 namespace jax_dsa::sm90::attention::backward {
@@ -16,6 +17,8 @@ struct Problem : attention::Problem {
   float scale;
   int polls_per_tile = 0;           // How long a block may wait for the others.
   const float* rounders = nullptr;  // With exact sums, one for each key. d_kv then holds doubles.
+  Verdict* verdict = nullptr;
+  size_t d_kv_bytes = 0;
 };
 
 // The warpgroups, by what they do before all three add to d_q and d_kv.

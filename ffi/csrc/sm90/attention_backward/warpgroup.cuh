@@ -282,23 +282,20 @@ struct Warpgroup {
                                    int2 slots) const {
     const uint32_t own_key = slot_at(slots, accumulator_row(row)) & kKeyMask<kUnions>;
     const float rounder = __ldg(problem.rounders + first_key() + min(own_key, problem.keys - 1));
-    float lines[4][4];
+    channels += (lane() & 8) + lane() % 4 * 2 + lane() / 4 % 2;
 #pragma unroll
     for (int line = 0; line < 4; ++line) {
+      float parts[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        parts[i] = x[8 * line + i / 2 * 4 + 2 * row + i % 2] + rounder - rounder;
+      transpose_quads(parts);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        lines[line][i] = x[8 * line + i / 2 * 4 + 2 * row + i % 2] + rounder - rounder;
+        const uint32_t key = __shfl_sync(kAllLanes, own_key, 4 * i, 16);
+        if (key < problem.keys)
+          atomic_add(channels + size_t{key} * kChannels + 16 * line, parts[i]);
       }
-      transpose_quads(lines[line]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t key = __shfl_sync(kAllLanes, own_key, 4 * i, 16);
-      if (key >= problem.keys) continue;
-      double* to =
-          channels + size_t{key} * kChannels + (lane() & 8) + lane() % 4 * 2 + lane() / 4 % 2;
-#pragma unroll
-      for (int line = 0; line < 4; ++line) atomic_add(to + 16 * line, lines[line][i]);
     }
   }
 
@@ -346,12 +343,23 @@ struct Warpgroup {
     wgmma_commit_and_wait(x);
   }
 
+  __device__ void check_finite(int i) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      spoil_unless_finite<Element>(problem.verdict,
+                                   load_piece(L::q(i) + swizzled(copied_row(j), lane() % 8)));
+    }
+    __syncwarp();
+  }
+
   // Goes through the rows of the queries that this warp refills, to write whole lines.
   __device__ void write_d_q() const {
 #pragma unroll
     for (int i = kFirstPanel; i < kFirstPanel + kPanels; ++i) {
+      if constexpr (kUnions) check_finite(i);  // A query with no key keeps its NaN out of d_q.
       store_panel<Element>(L::q(i), d_q[i - kFirstPanel]);
       __syncwarp();
+      if constexpr (kUnions) check_finite(i);
       for_each_piece(i, [&](uint32_t offset, size_t head, uint32_t byte, bool exists) {
         const uint4 piece = load_piece(L::q(i) + offset);
         if (exists) __stcs(reinterpret_cast<uint4*>(problem.d_q + head * kRowBytes + byte), piece);

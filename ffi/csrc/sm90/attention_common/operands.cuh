@@ -2,8 +2,13 @@
 
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
 #include "common/handler.cuh"
-#include "sm90/attention_common/slots.cuh"
+#include "sm90/attention_common/problem.cuh"
 
 namespace jax_dsa::sm90::attention {
 
@@ -46,16 +51,14 @@ inline ffi::ErrorOr<Problem> read_problem(ffi::AnyBuffer q, ffi::AnyBuffer kv,
   return problem;
 }
 
-inline ffi::ErrorOr<Problem> read_union_problem(ffi::AnyBuffer q, ffi::AnyBuffer kv,
-                                                ffi::BufferR2<ffi::S32> unions,
-                                                ffi::BufferR1<ffi::S32> sizes, float scale) {
-  ffi::ErrorOr<Problem> problem = read_problem(q, kv, unions, sizes, scale);
-  if (!problem) return problem;
-  if (problem->heads > kTile || problem->splits.value() != 1 || problem->keys > kNoKey) {
-    return ffi::Unexpected(ffi::Error::InvalidArgument(
-        "sparse_mla takes one union for up to 64 heads, and fewer than 2^24 keys"));
-  }
-  return problem;
+// Calls `launch(element, has_tail)` with values whose types describe the latents.
+template <typename Launcher>
+cudaError_t for_latents_of(ffi::AnyBuffer q, Launcher launch) {
+  const auto launch_with = [&](auto element) {
+    return q.dimensions()[3] > kValueDim ? launch(element, std::true_type{})
+                                         : launch(element, std::false_type{});
+  };
+  return q.element_type() == ffi::F16 ? launch_with(half{}) : launch_with(nv_bfloat16{});
 }
 
 }  // namespace jax_dsa::sm90::attention

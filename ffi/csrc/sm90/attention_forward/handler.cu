@@ -25,7 +25,7 @@ ffi::Error forward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer
                            Floats sinks, ffi::Result<ffi::AnyBuffer> out, ffi::Result<Floats> lse,
                            ffi::Result<ffi::AnyBuffer> split_out, ffi::Result<Floats> split_lse,
                            float scale) {
-  ffi::ErrorOr<Problem> problem = read_problem(q, kv, indices, lengths, scale);
+  ffi::ErrorOr<attention::Problem> problem = read_problem(q, kv, indices, lengths, scale);
   if (!problem) return problem.error();
   const ffi::DataType type = q.element_type();
   const size_t channels = q.dimensions()[3], heads = q.element_count() / channels;
@@ -46,7 +46,7 @@ ffi::Error forward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer
       bytes(*split_out), split_lse->typed_data(), nullptr, problem->out, problem->lse, splits,
       problem->heads};
   const auto run = type == ffi::F16 ? launch_all<half> : launch_all<nv_bfloat16>;
-  return launch_error("sparse_mla", run(*problem, combine, channels, stream));
+  return launch_error("sparse_mla", run({*problem}, combine, channels, stream));
 }
 
 }  // namespace

@@ -15,9 +15,11 @@
 
 namespace jax_dsa::sm90::attention::forward {
 
-template <typename Element, bool kHasTail, bool kUnions = false>
+template <typename Element, bool kHasTail, Launch kLaunch = Launch::kOnly>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Problem problem) {
+  constexpr bool kUnions = kLaunch == Launch::kUnions;
+  if (!is_needed<kLaunch>(problem.verdict)) return;
   if (threadIdx.x < 2 * kStages) {
     const Stage stage{threadIdx.x / 2};
     mbarrier_init(stage.full(threadIdx.x % 2), kWarpgroupThreads);

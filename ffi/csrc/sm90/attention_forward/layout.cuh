@@ -3,9 +3,14 @@
 #pragma once
 
 #include "sm90/attention_common/tile.cuh"
+#include "sm90/attention_common/verdict.cuh"
 #include "sm90/common/fragment.cuh"
 
 namespace jax_dsa::sm90::attention::forward {
+
+struct Problem : attention::Problem {
+  Verdict* verdict = nullptr;
+};
 
 // The head in a row of the query tile. The four warps take heads in turn, so that they share the
 // work of a task with few heads. Over a union, the mask needs the heads in order.

@@ -9,7 +9,7 @@
 
 #include "common/dependent_launch.cuh"
 #include "common/runtime.cuh"
-#include "sm90/attention_common/tile.cuh"
+#include "sm90/attention_forward/layout.cuh"
 #include "sm90/common/cp_async.cuh"
 #include "sm90/common/fragment.cuh"
 #include "sm90/common/wgmma.cuh"

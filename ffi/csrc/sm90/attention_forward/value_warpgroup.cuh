@@ -82,6 +82,7 @@ struct ValueWarpgroup {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t head = kUnions ? first_row + first + i : 4 * (first + i) + first_row / 16;
+        if constexpr (kUnions) spoil_unless_finite<Element>(problem.verdict, pieces[i]);
         if (head < heads) __stcs(out + head * 64, pieces[i]);
       }
     }

@@ -6,6 +6,7 @@
 
 #include "common/runtime.cuh"
 #include "sm90/attention_common/slots.cuh"
+#include "sm90/attention_common/verdict.cuh"
 
 namespace jax_dsa::sm90::attention::unions {
 
@@ -14,13 +15,15 @@ constexpr int kPlanThreads = 512;
 constexpr uint32_t kRoundKeys = kPlanThreads * sizeof(uint4);
 constexpr uint32_t kMostWindowKeys = 8 * kRoundKeys;
 constexpr int kMostWindows = 16;
+constexpr uint32_t kSampledTasks = 64;
 
 struct Plan {
   const uint32_t* indices;  // [tasks, queries, slots]
-  uint32_t* unions;         // [tasks, capacity]
+  uint32_t* unions;         // [tasks, queries * slots]
   int32_t* sizes;           // [tasks]
-  int32_t* chosen;          // [tasks]: the slots that name a key, or -1 if the union is no use.
-  uint32_t queries, slots, capacity, keys, bits_per_query;
+  Verdict* verdict;
+  uint32_t tasks, queries, slots, keys, bits_per_query;
+  float key_cost;  // Of a key in a union, beside that of one query's own.
 
   __host__ __device__ uint32_t window_keys() const {
     return min((keys / kRoundKeys + 1) * kRoundKeys, kMostWindowKeys);
@@ -29,9 +32,9 @@ struct Plan {
 
 class Planner {
  public:
-  __device__ explicit Planner(const Plan& plan) : plan(plan) {}
+  __device__ Planner(const Plan& plan, uint32_t task) : plan(plan), task(task) {}
 
-  __device__ void run() {
+  __device__ void run(bool is_sample) {
     for (uint32_t i = threadIdx.x; i < pieces; i += kPlanThreads) owners()[i] = {};
     __syncthreads();
     uint32_t first_key = 0;
@@ -42,11 +45,12 @@ class Planner {
     }
     const uint32_t padded_size = max((size + kTile - 1) / kTile, 1) * kTile;
     if (size + threadIdx.x < padded_size) slots[size + threadIdx.x] = kNoKey;
-    const bool is_useless = __syncthreads_or(has_repeat || first_key < plan.keys);
-    const uint32_t total = block_sums(chosen).total;
-    if (threadIdx.x) return;
-    plan.sizes[blockIdx.x] = size;
-    plan.chosen[blockIdx.x] = is_useless ? -1 : int32_t(total);
+    if (has_repeat || first_key < plan.keys) plan.verdict->declined = 1;
+    if (threadIdx.x == 0) plan.sizes[task] = size;
+    if (!is_sample) return;
+    const uint32_t of_warp = __reduce_add_sync(kAllLanes, chosen);
+    if (lane() == 0) atomicAdd(&plan.verdict->sampled_slots, of_warp);
+    if (threadIdx.x == 0) atomicAdd(&plan.verdict->sampled_keys, size);
   }
 
  private:
@@ -62,7 +66,7 @@ class Planner {
 
   // Returns this thread's lowest index after the window.
   __device__ uint32_t mark(uint32_t first_key) {
-    const uint32_t* indices = plan.indices + size_t{blockIdx.x} * plan.queries * plan.slots;
+    const uint32_t* indices = plan.indices + size_t{task} * plan.queries * plan.slots;
     const uint32_t end = min(first_key + plan.window_keys(), plan.keys);
     uint32_t next_key = UINT32_MAX;
     for (uint32_t slot = threadIdx.x; slot < plan.slots; slot += kPlanThreads) {
@@ -131,20 +135,34 @@ class Planner {
   }
 
   const Plan& plan;
-  uint32_t* const slots = plan.unions + size_t{blockIdx.x} * plan.capacity;
+  const uint32_t task;
+  uint32_t* const slots = plan.unions + size_t{task} * plan.queries * plan.slots;
   const uint32_t pieces = plan.window_keys() / sizeof(uint4);
   uint32_t size = 0, chosen = 0;
   bool has_repeat = false;
 };
 
-__global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constant__ Plan plan) {
-  Planner(plan).run();
+__global__ void __launch_bounds__(kPlanThreads) sample_kernel(const __grid_constant__ Plan plan) {
+  Planner(plan, uint64_t{blockIdx.x} * plan.tasks / gridDim.x).run(true);
 }
 
-inline cudaError_t launch_plan(const Plan& plan, uint32_t tasks, cudaStream_t stream) {
-  JAX_DSA_TRY(allow_shared_bytes(plan_kernel, kMostWindowKeys));
-  const cudaLaunchConfig_t config = {tasks, kPlanThreads, plan.window_keys(), stream};
-  return cudaLaunchKernelEx(&config, plan_kernel, plan);
+__global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constant__ Plan plan) {
+  if (plan.verdict->sampled_keys * plan.key_cost < plan.verdict->sampled_slots) {
+    Planner(plan, blockIdx.x).run(false);
+  } else if (blockIdx.x == 0) {
+    plan.verdict->declined = 1;
+  }
+}
+
+inline cudaError_t launch_plan(const Plan& plan, cudaStream_t stream) {
+  const auto launch = [&](void (*kernel)(Plan), uint32_t blocks) {
+    const cudaLaunchConfig_t config = {blocks, kPlanThreads, plan.window_keys(), stream};
+    JAX_DSA_TRY(allow_shared_bytes(kernel, kMostWindowKeys));
+    return cudaLaunchKernelEx(&config, kernel, plan);
+  };
+  JAX_DSA_TRY(cudaMemsetAsync(plan.verdict, 0, sizeof(Verdict), stream));
+  JAX_DSA_TRY(launch(sample_kernel, std::min(plan.tasks, kSampledTasks)));
+  return launch(plan_kernel, plan.tasks);
 }
 
 }  // namespace jax_dsa::sm90::attention::unions
