@@ -18,7 +18,7 @@ from jax_dsa.kernels.attention.key_tiles import differentiate_keys, plan_walks
 from jax_dsa.kernels.attention.overlap import sharing_pays
 from jax_dsa.kernels.attention.tile_backward import differentiate_tiles
 from jax_dsa.kernels.attention.tile_forward import attend_in_tiles
-from jax_dsa.kernels.attention.tiling import Tiling, tiling_of
+from jax_dsa.kernels.attention.tiling import Kernel, Tiling, tiling_of
 from jax_dsa.kernels.attention.unions import find_unions
 from jax_dsa.kernels.common.launch import launch
 from jax_dsa.kernels.common.tiles import LOG2_E
@@ -108,7 +108,8 @@ def over_unions_backward(*, wanted: frozenset[str], deterministic: bool, **call:
     outputs = dict.fromkeys(stored) | jax.lax.optimization_barrier(sums) | {"d_q": _like(q)}
     rounders = exact_sums.rounders(**call) if deterministic else {}
     inputs = _heads(**call) | {"keys": keys, "values": values} | _rounders(**rounders)
-    tiling = tiling_of("unions_backward", q, call["value_dim"])
+    kernel: Kernel = "unions_exact_backward" if deterministic else "unions_backward"
+    tiling = tiling_of(kernel, q, call["value_dim"])
     results = _in_chunks(differentiate_tiles, tiling, inputs, outputs, True, **call)
     if deterministic:
         results |= {name: exact_sums.totals(results[name]) for name in sums}

@@ -8,7 +8,9 @@ import jax
 from jax_dsa._core.dims import Dim, ceil_div
 from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
 
-type Kernel = Literal["windows", "windows_d_q", "windows_d_keys", "unions", "unions_backward"]
+type Kernel = Literal[
+    "windows", "windows_d_q", "windows_d_keys", "unions", "unions_backward", "unions_exact_backward"
+]
 
 _MOST_OWNERS = 32  # A union marks the owners of each key in one word.
 
@@ -23,10 +25,11 @@ class Sizes(NamedTuple):
 # For up to 128 channels, and then for up to 256.
 WITH_LARGE_SHARED_MEMORY: dict[Kernel, tuple[Sizes, ...]] = {
     "windows": (Sizes(128, 64, 8, 3), Sizes(128, 32, 8, 3)),
-    "windows_d_q": (Sizes(128, 64, 8, 3), Sizes(64, 32, 4, 3)),
+    "windows_d_q": (Sizes(128, 64, 8, 3), Sizes(128, 32, 8, 3)),
     "windows_d_keys": (Sizes(32, 128, 8, 3), Sizes(32, 128, 8, 2)),
     "unions": (Sizes(64, 64, 4, 3), Sizes(128, 64, 8, 3)),
     "unions_backward": (Sizes(128, 64, 8, 2),),
+    "unions_exact_backward": (Sizes(128, 32, 8, 3),),
 }
 _WITH_SMALL_SHARED_MEMORY = (Sizes(64, 32, 4, 2), Sizes(32, 16, 4, 2))
 
