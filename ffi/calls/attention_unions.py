@@ -32,7 +32,9 @@ def refusal(
     *, q: jax.Array, keys: jax.Array, indices: jax.Array, memory_budget: int, **call: Any
 ) -> str | None:
     """What `hopper` takes, with up to 32 heads, static shapes and fewer than 2^24 keys. At least 16
-    queries for each sequence, 2^21 indices in all, and a memory budget that would hold the indices.
+    queries for each sequence, 2^21 indices in all, and a memory budget for a copy of the indices.
+    The budget must also hold a copy of the queries and results, unless the heads are a multiple of
+    8 and the queries a multiple of `64 // heads`.
     """
     if reason := one_query.refusal(q=q, indices=indices, **call):
         return reason
@@ -43,8 +45,8 @@ def refusal(
         return f"it takes static shapes and under 2**24 keys, got {indices.shape} and {count}"
     if indices.shape[1] < _FEWEST_QUERIES or indices.size < _FEWEST_SLOTS:
         return f"indices {indices.shape} are too few to gain from sharing keys"
-    if memory_budget < 4 * indices.size:
-        return f"the unions need a budget of {4 * indices.size} bytes"
+    if memory_budget < (needed := _temporary_bytes(q, indices)):
+        return f"the unions and any padding need a budget of {needed} bytes"
     return too_many(slots=indices.size)
 
 
@@ -97,6 +99,12 @@ def _padded(call: one_query.Call) -> one_query.Call:
     by_head = {name: call.get(name) for name in ("q", "sinks", *one_query.HEAD_OPERANDS)}
     indices = jnp.pad(call["indices"], [(0, 0), (0, more_queries), (0, 0)], constant_values=-1)
     return {**call, **jax.tree.map(pad, by_head), "indices": slots.padded(indices, one_query.TILE)}
+
+
+def _temporary_bytes(q: jax.Array, indices: jax.Array) -> int:
+    padded = jax.eval_shape(_padded, {"q": q, "indices": indices})
+    copies = 0 if padded["q"].shape == q.shape else 3  # q, d_q and d_out.
+    return 4 * padded["indices"].size + copies * padded["q"].size * q.dtype.itemsize
 
 
 def _unpadded(results: Arrays, q: jax.Array) -> Arrays:

@@ -24,7 +24,7 @@ _RUN = 8  # The fewest neighbouring keys that the kernel copies at once.
 def refusal(*, q: Any, keys: Any, candidates: Candidates | None, **_: Any) -> str | None:
     """A decode step (up to 8 queries for each sequence), or candidates with no origins. FP8 or FP4
     with 32 or 64 heads of 128 channels, but not FP4 queries on FP8 keys. Pages and blocks of a
-    power of two from 8, or a multiple of 8 dense keys.
+    power of two from 8, or a static multiple of 8 dense keys.
     """
     vectors, (entries, rows, heads, channels) = stored(keys), q.shape
     if not candidates and (is_symbolic_dim(rows) or rows > _DECODE_QUERIES):
@@ -37,7 +37,7 @@ def refusal(*, q: Any, keys: Any, candidates: Candidates | None, **_: Any) -> st
         return f"q must have 32 or 64 heads of 128 channels, got {heads} of {channels}"
     groups, group_size, _channels = vectors.shape
     if vectors is keys and (is_symbolic_dim(group_size) or group_size % _RUN):
-        return f"keys without pages must be a multiple of {_RUN}, got {group_size}"
+        return f"keys without pages must be a static multiple of {_RUN}, got {group_size}"
     sizes = _RUN if vectors is keys else group_size, candidates.block_size if candidates else _RUN
     if not all(map(_is_whole_runs, sizes)):
         return f"pages and blocks must be powers of two from {_RUN}, got {sizes}"

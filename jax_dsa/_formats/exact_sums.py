@@ -26,9 +26,10 @@ def zeros(like: jax.Array) -> jax.Array:
 
 
 def totals(sums: jax.Array) -> jax.Array:
-    pairs = sums.reshape(*sums.shape[:-1], sums.shape[-1] // 2, 2)
+    words = sums.view(jnp.uint32)  # A bitcast between widths would not take symbolic shapes.
     with jax.enable_x64():
-        return lax.bitcast_convert_type(pairs, jnp.float64).astype(jnp.float32)
+        low, high = words[..., 0::2].astype(jnp.uint64), words[..., 1::2].astype(jnp.uint64)
+        return lax.bitcast_convert_type(low | high << 32, jnp.float64).astype(jnp.float32)
 
 
 def rounders(
@@ -44,6 +45,7 @@ def rounders(
     **_: Any,
 ) -> Arrays:
     """`[B, N, G]` for `d_keys` and any `d_values`. A key's depends only on those who name it."""
+    d_out = lax.optimization_barrier(d_out)  # XLA would take many seconds to fold a constant one.
     largest_value = _sizes(keys if values is None else values).max((2, 3))
     largest_q, d_sizes = abs(scale) * _sizes(q).max(-1), _sizes(d_out)
     # What a query adds at most, which is when all its heads give one key all their weight.

@@ -78,10 +78,10 @@ def differentiate_keys(
 
         sums = _walk(heads, starts, ends, held, walk, SCALE, TILING, False)
         # A NaN may have come through a weight of 0.
-        if _store(d_keys, d_values, rows, is_key, sums, SCALE, TILING):
+        if _store(d_keys, d_values, rows, is_key, sums, TILING):
             tl.debug_barrier()
             sums = _walk(heads, starts, ends, held, walk, SCALE, TILING, True)
-            _store(d_keys, d_values, rows, is_key, sums, SCALE, TILING)
+            _store(d_keys, d_values, rows, is_key, sums, TILING)
 
 
 @triton.jit
@@ -91,14 +91,13 @@ def _store(
     rows: tl.tensor,
     is_key: tl.tensor,
     sums: tl.tuple,
-    SCALE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tensor:
     """Do the wanted sums hold a NaN? The compiler drops the work for one that is not wanted."""
     d_key, d_value = sums
     is_spoilt = tl.full([], False, tl.int1)
     if d_keys is not None:
-        store_tile(d_keys, rows, is_key, 0, TILING.CHANNELS, d_key * SCALE)
+        store_tile(d_keys, rows, is_key, 0, TILING.CHANNELS, d_key)
         is_spoilt |= has_nan(d_key)
     if d_values is not None:
         store_tile(d_values, rows, is_key, 0, TILING.VALUE_DIM, d_value)
@@ -152,9 +151,9 @@ def _add_queries(
     _, query, vector, is_row = locate_rows(tile, group, queries, TILING)
     q, d_out, shift, bias = load_heads(heads, vector, is_row, TILING, FINITE)
     weights = tl.exp2(tl.dot(key, q.T) * (SCALE * LOG2_E) - shift[None, :])
-    d_logits = weights * (tl.dot(value, d_out.T) + bias[None, :])
+    d_dots = weights * (tl.dot(value, d_out.T) * SCALE + bias[None, :])
     if ends is not None:
         start, end = read_window(starts, ends, query, count)
         is_owned = (position[:, None] >= start[None, :]) & (position[:, None] < end[None, :])
-        weights, d_logits = tl.where(is_owned, weights, 0), tl.where(is_owned, d_logits, 0)
-    return tl.dot(d_logits.to(q.dtype), q, d_key), tl.dot(weights.to(q.dtype), d_out, d_value)
+        weights, d_dots = tl.where(is_owned, weights, 0), tl.where(is_owned, d_dots, 0)
+    return tl.dot(d_dots.to(q.dtype), q, d_key), tl.dot(weights.to(q.dtype), d_out, d_value)

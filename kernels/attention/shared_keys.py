@@ -60,7 +60,12 @@ def over_windows_backward(
     **call: Any,
 ) -> Arrays:
     q, keys, values = call["q"], table.keys, table.values
-    inputs = _heads(**call) | {"keys": keys, "values": values, "starts": starts, "ends": ends}
+    inputs = _heads(**call, scale=scale) | {
+        "keys": keys,
+        "values": values,
+        "starts": starts,
+        "ends": ends,
+    }
     outputs = {"d_keys": None, "d_values": None, "d_q": _like(q)}
     results = _launch(
         differentiate_tiles,
@@ -184,12 +189,13 @@ def _heads(
     lse: jax.Array,
     kept: jax.Array,
     d_common: jax.Array,
+    scale: float,
     **_: Any,
 ) -> dict[str, Any]:
     """Folds the sinks' share into the two numbers that `tile_backward` takes for each head."""
     kept = jnp.maximum(kept, _LEAST_SHARE)
     shift = jnp.where(jnp.isfinite(d_common), lse * LOG2_E.value - jnp.log2(kept), jnp.nan)
-    return {"q": q, "d_out": d_out, "shift": shift, "bias": d_common / kept}
+    return {"q": q, "d_out": d_out, "shift": shift, "bias": scale * d_common / kept}
 
 
 def _constants(tiling: Tiling, scale: float) -> dict[str, Any]:

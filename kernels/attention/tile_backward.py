@@ -1,7 +1,8 @@
 """Attention's gradients for a tile of queries, along `query_tiles`' walk.
 
-A key's weight is `exp2(logit - shift)`, and its logit's gradient is that times `d_weight + bias`.
-Over a union, the tile also adds to each key's gradient, once for all its queries.
+A key's weight is `exp2(logit - shift)`, and the gradient of its dot product is that times
+`scale * d_weight + bias`. Over a union, the tile also adds to each key's gradient, once for all its
+queries.
 """
 
 from typing import NamedTuple
@@ -129,7 +130,7 @@ def _differentiate(
 
     if only is not None:
         is_row &= member_of_rows(TILING) == only
-    store_tile(d_q, vector, is_row, 0, TILING.CHANNELS, sums * SCALE)
+    store_tile(d_q, vector, is_row, 0, TILING.CHANNELS, sums)
     return has_nan(sums)
 
 
@@ -146,13 +147,13 @@ def _add_keys(
     q, d_out, shift, bias = rows
     key, value, key_rows, is_key, is_owned = keys
     weights = tl.exp2(tl.dot(q, key.T) * (SCALE * LOG2_E) - shift[:, None])
-    d_logits = weights * (tl.dot(d_out, value.T) + bias[:, None])
+    d_dots = weights * (tl.dot(d_out, value.T) * SCALE + bias[:, None])
     if MASKED:
-        weights, d_logits = tl.where(is_owned, weights, 0), tl.where(is_owned, d_logits, 0)
-    d_logits = d_logits.to(key.dtype)
+        weights, d_dots = tl.where(is_owned, weights, 0), tl.where(is_owned, d_dots, 0)
+    d_dots = d_dots.to(key.dtype)
     if totals is not None:
         if totals.d_keys is not None:
-            d_key = tl.dot(d_logits.T, q) * SCALE
+            d_key = tl.dot(d_dots.T, q)
             add_tile(
                 totals.d_keys, totals.key_rounders, key_rows, is_key, 0, TILING.CHANNELS, d_key
             )
@@ -167,4 +168,4 @@ def _add_keys(
                 TILING.VALUE_DIM,
                 d_value,
             )
-    return tl.dot(d_logits, key, sums)
+    return tl.dot(d_dots, key, sums)

@@ -1,6 +1,8 @@
 """Which route a call takes, and what it says when it cannot have one."""
 
+import importlib
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 
 import jax_dsa
 from jax_dsa._core import gpu, routes
+from jax_dsa._core.row_op import RowOp
 from jax_dsa._ops.catalog import OPS
 from jax_dsa.kernels.common import toolchain
 from tests.support import every_op
@@ -169,6 +172,13 @@ def test_a_route_is_taken_only_on_its_targets(capability, route, caplog, monkeyp
         gpu_targets(partial(jax_dsa.indexer_top_k, k=512), *indexer_shapes(4096, 32))
     assert caplog.records[-1].route == route
     assert "Not hopper_fused: it runs on Hopper GPUs, not on cuda" in caplog.messages[-1]
+
+
+def test_the_catalog_lists_every_table_of_routes():
+    folders = (each.name for each in pkgutil.iter_modules(jax_dsa._ops.__path__) if each.ispkg)
+    modules = (importlib.import_module(f"jax_dsa._ops.{folder}.routes") for folder in folders)
+    declared = {x.name for each in modules for x in vars(each).values() if isinstance(x, RowOp)}
+    assert declared == {op.name for op in OPS}
 
 
 def test_the_catalog_lists_every_op_that_is_lowered(caplog, new_process):

@@ -23,6 +23,27 @@ def test_totals_need_no_float64_from_jax():
     assert_array_equal(jax.jit(exact_sums.totals)(values.view(np.float32)), values.astype(F32))
 
 
+@pytest.mark.large
+def test_one_export_serves_all_sizes(implementation):
+    def gradient(q, kv, indices):
+        options = {"value_dim": 512, "deterministic": True, "implementation": implementation}
+        return jax.grad(lambda kv: jax_dsa.sparse_mla(q, kv, indices, **options).sum())(kv)
+
+    indices = selection("similar", (2, 7), 9, 40).astype(np.int32)
+    operands = *normal(F16, (2, 7, 4, 512), (2, 40, 512)), indices
+    shapes = jax.export.symbolic_args_specs(operands, ("b, t, ...", "b, n, _", "b, t, _"))
+    exporting = jax.export.export(jax.jit(gradient), disabled_checks=jax_dsa.EXPORT_DISABLED_CHECKS)
+    expected = np.float64(jax.jit(gradient)(*operands))
+    dense.assert_close(exporting(*shapes).call(*operands), expected, F16)
+
+
+def test_totals_take_symbolic_shapes():
+    values = np.random.default_rng(0).normal(size=(3, 5))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 10"), F32)
+    exported = jax.export.export(jax.jit(exact_sums.totals))(shape)
+    assert_array_equal(exported.call(values.view(np.float32)), values.astype(F32))
+
+
 @pytest.mark.parametrize("size", [1e-30, 1, 1e12])
 @pytest.mark.parametrize("seed", range(3))
 def test_no_sum_of_rounded_terms_rounds(seed, size):

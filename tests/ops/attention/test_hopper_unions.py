@@ -179,6 +179,8 @@ def test_a_prompt_agrees_with_one_query_a_task_and_repeats_bit_for_bit():
         (4096, 32, {}, True),
         (4096, 33, {}, False),
         (512, 8, {}, False),
+        (4097, 8, {}, True),
+        (30_001, 32, {}, False),
         (4096, 8, {"memory_budget": 2**24}, False),
     ],
 )

@@ -133,6 +133,23 @@ def test_a_sink_may_take_all_the_weight(implementation, on_unions):
     )
 
 
+@pytest.mark.parametrize(
+    "indices", [np.tile(np.arange(4), (16, 1)), None], ids=["unions", "windows"]
+)
+def test_a_scaled_float16_loss_overflows_no_sooner(implementation, monkeypatch, indices):
+    monkeypatch.setattr(sharing, "_LEAST_WAVES", 0)
+    q, k, v, d_out = normal(F32, (16, 2, 128), (4, 1, 128), (4, 1, 128), (16, 2, 128))
+    *operands, d_out = (x.astype(F16) for x in (0.3 * q, 0.3 * k, 4 * v, 4096 * d_out))
+
+    def gradients(name):
+        attend = partial(jax_dsa.sparse_attention, indices=indices, ends=4, implementation=name)
+        return jax.jit(with_gradients(attend))(operands, d_out)[1]
+
+    expected = jax.tree.map(np.float64, gradients("xla"))
+    assert all(np.isfinite(x).all() for x in expected)
+    dense.assert_close(gradients(implementation), expected, F16)
+
+
 @pytest.mark.gpu
 def test_outputs_and_the_queries_gradient_repeat_bit_for_bit(on_unions):
     indices = selection("one repeat", (2, 2000), 300, 3000)
