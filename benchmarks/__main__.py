@@ -57,7 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 print(markdown(sections[-1]), end="\n\n", flush=True)
                 if table.plot:
                     plot(sections[-1], about["device"], options.out / table.plot)
-    print(f"{_heading(about)}\n\n{summary(sections)}\n\nWritten to {options.out}")
+    seconds = ", ".join(f"{suite} {s:.0f} s" for suite, s in about["wall_seconds"].items())
+    print(_heading(about), summary(sections), sep="\n\n")
+    print(f"\nThe run took: {seconds}. Written to {options.out}")
 
     allowed = (None, "n/a") if options.smoke else (None,)
     results = [r for section in sections for row in section.rows for r in row.results.values()]
@@ -121,12 +123,11 @@ def _about(smoke: bool) -> dict[str, Any]:
 
 def _heading(about: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
-    seconds = ", ".join(f"{suite} {s:.0f} s" for suite, s in about["wall_seconds"].items())
     return (
         f"# {'Smoke run' if about['smoke'] else 'Benchmarks'} on {about['device']}\n\n"
         f"{about['runtime']}; {about['cpu_cores']} CPU cores; {versions}.\n\n"
         f"Times are per call, the median of {runner.ROUNDS} rounds. A ratio is that column's time "
-        f"over the first column's. The run took: {seconds}."
+        "over the first column's."
     )
 
 
@@ -136,12 +137,12 @@ def _write(folder: Path, about: dict[str, Any], sections: Sequence[Section]) -> 
     (folder / "results.json").write_text(json.dumps(about | {"tables": tables}, default=vars))
     (folder / "results.md").write_text(_page(about, sections))
     suite = sections[-1].suite  # The manual's tables are these pages.
-    alone = about | {"wall_seconds": {suite: about["wall_seconds"][suite]}}
-    (folder / f"{suite}.md").write_text(_page(alone, [s for s in sections if s.suite == suite]))
+    (folder / f"{suite}.md").write_text(_page(about, [s for s in sections if s.suite == suite]))
 
 
 def _page(about: dict[str, Any], sections: Sequence[Section]) -> str:
-    return "\n\n".join([_heading(about), summary(sections), *map(markdown, sections)]) + "\n"
+    parts = _heading(about), summary(sections), *map(markdown, sections)
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 if __name__ == "__main__":
