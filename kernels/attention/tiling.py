@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 
 from jax_dsa._core.dims import Dim, ceil_div
+from jax_dsa._core.gpu import compute_capability
 from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
 
 type Kernel = Literal[
@@ -64,7 +65,10 @@ def tiling_of(kernel: Kernel, q: jax.Array, value_dim: int) -> Tiling:
     choices = (
         WITH_LARGE_SHARED_MEMORY[kernel] if has_large_shared_memory() else _WITH_SMALL_SHARED_MEMORY
     )
-    sizes = choices[max(channels, value_dim) > 128]
+    is_wide = max(channels, value_dim) > 128
+    sizes = choices[is_wide]
+    if is_wide and compute_capability() >= 100:  # Blackwell keeps more operands in shared memory.
+        sizes = sizes._replace(stages=2)
     padded_heads = 1 << (heads - 1).bit_length()
     if kernel == "unions" and padded_heads > 8 and has_large_shared_memory():
         sizes = choices[1]  # Fewer than 8 queries share too little.
