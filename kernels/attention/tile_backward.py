@@ -95,7 +95,8 @@ def differentiate_tiles(
         if _differentiate(heads, d_q, totals, context, place, None, SCALE, TILING, TILING.STAGES):
             tl.debug_barrier()
             for member in tl.range(TILING.QUERIES, loop_unroll_factor=1):
-                _differentiate(heads, d_q, None, context, place, member, SCALE, TILING, 1)
+                no_totals = Totals(None, None, None, None)  # The first walk has added to them.
+                _differentiate(heads, d_q, no_totals, context, place, member, SCALE, TILING, 1)
 
 
 @triton.jit
@@ -122,7 +123,7 @@ def _differentiate(
     if context.unions is None:
         for step in tl.range(inner_start, inner_end, num_stages=STAGES):
             keys = load_step(context, walk, entry, group, step, TILING, False)
-            sums = _add_keys(sums, None, rows, keys, SCALE, TILING, False)
+            sums = _add_keys(sums, totals, rows, keys, SCALE, TILING, False)
     for count in tl.range(0, steps - (inner_end - inner_start), num_stages=STAGES):
         edge = outer_step(count, inner_start, inner_end)
         edge_keys = load_step(context, walk, entry, group, edge, TILING, True)
@@ -151,21 +152,18 @@ def _add_keys(
     if MASKED:
         weights, d_dots = tl.where(is_owned, weights, 0), tl.where(is_owned, d_dots, 0)
     d_dots = d_dots.to(key.dtype)
-    if totals is not None:
-        if totals.d_keys is not None:
-            d_key = tl.dot(d_dots.T, q)
-            add_tile(
-                totals.d_keys, totals.key_rounders, key_rows, is_key, 0, TILING.CHANNELS, d_key
-            )
-        if totals.d_values is not None:
-            d_value = tl.dot(weights.to(key.dtype).T, d_out)
-            add_tile(
-                totals.d_values,
-                totals.value_rounders,
-                key_rows,
-                is_key,
-                0,
-                TILING.VALUE_DIM,
-                d_value,
-            )
+    if totals.d_keys is not None:
+        d_key = tl.dot(d_dots.T, q)
+        add_tile(totals.d_keys, totals.key_rounders, key_rows, is_key, 0, TILING.CHANNELS, d_key)
+    if totals.d_values is not None:
+        d_value = tl.dot(weights.to(key.dtype).T, d_out)
+        add_tile(
+            totals.d_values,
+            totals.value_rounders,
+            key_rows,
+            is_key,
+            0,
+            TILING.VALUE_DIM,
+            d_value,
+        )
     return tl.dot(d_dots, key, sums)
