@@ -70,8 +70,19 @@ def selection(kind, rows, k, keys):
         pytest.param("ragged", 90, 400, 100, 9, 3, 64, None, marks=pytest.mark.large),
     ],
 )
+@pytest.mark.parametrize("deterministic", [False, True])
 def test_any_selection(
-    implementation, on_unions, kind, queries, keys, k, heads, groups, channels, budget
+    implementation,
+    on_unions,
+    kind,
+    queries,
+    keys,
+    k,
+    heads,
+    groups,
+    channels,
+    budget,
+    deterministic,
 ):
     shapes = (2, queries, heads, channels), *[(2, keys, groups, channels)] * 2
     indices = selection(kind, (2, queries), k, keys)
@@ -82,7 +93,7 @@ def test_any_selection(
         1,
     )
     options = {"return_lse": True, "memory_budget": budget, "implementation": implementation}
-    options["deterministic"] = budget is not None
+    options["deterministic"] = deterministic
     assert_matches_dense(
         lambda q, k, v, sinks: jax_dsa.sparse_attention(q, k, v, indices, sinks=sinks, **options),
         partial(dense.attention, counts=counts[..., :keys]),
