@@ -71,7 +71,7 @@ def _attend(model: Model, implementation: str | None = None) -> Callable[..., ja
     )
 
 
-def _assert_close(output: Any, expected: jax.Array) -> None:
+def assert_close(output: Any, expected: jax.Array) -> None:
     got, wanted = to_numpy(output, sample_rows(len(output))), to_numpy(expected)
     np.testing.assert_allclose(got, wanted, 0, TOLERANCE * np.abs(wanted).max())
 
@@ -91,7 +91,7 @@ def _forward(model: Model, queries: int, keys: int) -> Case:
     ]
     inputs = functools.partial(_inputs, model, (queries,), keys)
     flops = model.flops(queries)
-    return Case(str(model), inputs, contenders, expect, _assert_close, 2, True, flops)
+    return Case(str(model), inputs, contenders, expect, assert_close, 2, True, flops)
 
 
 def _decode(model: Model, batch: int, keys: int) -> Case:
@@ -103,7 +103,7 @@ def _decode(model: Model, batch: int, keys: int) -> Case:
         Jax("plain JAX", functools.partial(_gather_then_attend, model.value_dim)),
     ]
     inputs = functools.partial(_inputs, model, (batch, 1), keys)
-    return Case(f"{model}, batch {batch}", inputs, contenders, expect, _assert_close, 10, True)
+    return Case(f"{model}, batch {batch}", inputs, contenders, expect, assert_close, 10, True)
 
 
 def _training(model: Model, queries: int, keys: int) -> Case:
@@ -149,7 +149,7 @@ def _training(model: Model, queries: int, keys: int) -> Case:
         return {f.__name__: f("xla", rows, *keys)[0] for f in (forward, both_ways, loss)}
 
     def check(f: Callable[..., Any]) -> Check:
-        return lambda output, expected: _assert_close(output[0], expected[f.__name__])
+        return lambda output, expected: assert_close(output[0], expected[f.__name__])
 
     contenders: list[Contender] = [
         Jax(name, functools.partial(f, implementation), ours=True, check=check(f))

@@ -6,14 +6,13 @@ from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jax_dsa
-from benchmarks.arrays import normal, sample_rows, to_numpy
+from benchmarks.arrays import normal, sample_rows
 from benchmarks.cases import Case, Contender, Jax, Table, Torch
 from benchmarks.overlap import Overlap, chosen_keys
 from benchmarks.peers import sglang_mla
-from benchmarks.suites.attention import TOLERANCE, Model
+from benchmarks.suites.attention import Model, assert_close
 
 _NOTE = "`one query a task` is the `hopper` route, which shares no keys."
 
@@ -60,9 +59,7 @@ def _case(model: Model, queries: int, keys: int, overlap: Overlap, both_ways: bo
         return run(q[rows], kv, indices[rows], d_out[rows], implementation="xla")
 
     def check(output: Any, expected: Any) -> None:
-        got, wanted = (output[0], expected[0]) if both_ways else (output, expected)
-        got, wanted = to_numpy(got, sample_rows(queries)), to_numpy(wanted)
-        np.testing.assert_allclose(got, wanted, 0, TOLERANCE * np.abs(wanted).max())
+        assert_close(*((output[0], expected[0]) if both_ways else (output, expected)))
 
     def peer(unions: bool, q: Any, kv: Any, indices: Any, d_out: Any) -> Any:
         return sglang_mla.sparse_mla(q, kv, indices, unions)

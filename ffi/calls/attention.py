@@ -74,7 +74,7 @@ def inexact_backward(
     target: str, call: Call, *scratch: jax.ShapeDtypeStruct, **attributes: Any
 ) -> Arrays:
     keys = call["keys"]
-    results = _like(call["q"]), _like(keys, jnp.float32), *scratch
+    results = call["q"], jax.ShapeDtypeStruct(keys.shape, jnp.float32), *scratch
     d_q, d_keys, *_ = jax.ffi.ffi_call(target, results)(
         *_backward_operands(call), scale=np.float32(call["scale"]), **attributes
     )
@@ -87,7 +87,7 @@ def exact_backward(call: Call, scratch_words: int, key_cost: float) -> Arrays:
     """With scratch, the queries may share their keys."""
     load("attention_deterministic", "cuda")
     scratch = jax.ShapeDtypeStruct((scratch_words,), jnp.int32)
-    results = _like(call["q"]), _like(exact_sums.zeros(call["keys"])), scratch
+    results = call["q"], exact_sums.zeros(call["keys"]), scratch
     d_q, sums, _scratch = jax.ffi.ffi_call(EXACT_BACKWARD, results)(
         *_backward_operands(call),
         exact_sums.rounders(**call)["d_keys"][..., 0],
@@ -109,10 +109,6 @@ def sinks_operand(sinks: jax.Array | None, heads: int) -> jax.Array:
 
 def _backward_operands(call: Call) -> list[jax.Array]:
     return [*operands_with_whole_rows(call), *(_by_row(call[name]) for name in HEAD_OPERANDS)]
-
-
-def _like(x: jax.Array, dtype: Any = None) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype)
 
 
 def _split(indices: jax.Array, keys: Dim, rows: Dim, heads: int) -> SplitKV:

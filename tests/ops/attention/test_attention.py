@@ -57,9 +57,20 @@ def assert_matches_dense(attend, expected, operands):
     )
 
 
-def assert_mla(implementation, rows, keys, heads, k, dtype, channels=576, value_dim=512, **options):
+def assert_mla(
+    implementation,
+    rows,
+    keys,
+    heads,
+    k,
+    dtype,
+    channels=576,
+    value_dim=512,
+    indices=None,
+    **options,
+):
     q, kv = normal(dtype, (*rows, heads, channels), (*keys, channels))
-    indices = ragged_indices(rows, k, keys[-1])
+    indices = ragged_indices(rows, k, keys[-1]) if indices is None else indices
     options |= {"value_dim": value_dim, "return_lse": True, "implementation": implementation}
 
     def expected(q, kv, sinks):

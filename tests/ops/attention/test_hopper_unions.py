@@ -10,14 +10,7 @@ from numpy.testing import assert_array_equal
 
 import jax_dsa
 from jax_dsa.ffi.calls import attention_unions as unions
-from tests.ops.attention.test_attention import (
-    BF16,
-    F16,
-    F32,
-    assert_matches_dense,
-    normal,
-    with_gradients,
-)
+from tests.ops.attention.test_attention import BF16, F16, assert_mla, normal, with_gradients
 from tests.ops.attention.test_shared_keys import selection
 from tests.support import dense, programs
 
@@ -53,17 +46,7 @@ def scratch_of(indices, keys, heads, value=0.0):
 
 def assert_right(kind, queries, keys, k, heads, channels, dtype, **options):
     indices = selection(kind, (2, queries), k, keys)
-
-    def expected(q, kv, sinks):
-        kv, counts = kv[..., None, :], dense.counts_of(indices, keys)
-        return dense.attention(q, kv, kv[..., :512], sinks, counts=counts)
-
-    q, kv = normal(dtype, (2, queries, heads, channels), (2, keys, channels))
-    assert_matches_dense(
-        lambda q, kv, sinks: mla(q, kv, indices, sinks=sinks, return_lse=True, **options),
-        expected,
-        (q, kv, normal(F32, heads)[0] + 2 if heads % 3 else None),
-    )
+    assert_mla(None, (2, queries), (2, keys), heads, k, dtype, channels, indices=indices, **options)
 
 
 @on_hopper
