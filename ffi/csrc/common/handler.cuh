@@ -12,6 +12,10 @@ namespace jax_dsa {
 
 namespace ffi = xla::ffi;
 
+inline char* bytes(const ffi::AnyBuffer& buffer) {
+  return static_cast<char*>(buffer.untyped_data());
+}
+
 inline void* data_or_null(const ffi::AnyBuffer& buffer) {
   return buffer.element_count() ? buffer.untyped_data() : nullptr;
 }

@@ -20,6 +20,21 @@ __device__ inline uint32_t warp_inclusive_sum(uint32_t x) {
   return x;
 }
 
+// Among four groups of `kStride` lanes, entry j of the i-th trades places with entry i of the j-th.
+template <int kStride, typename T>
+__device__ inline void transpose_lanes(T (&x)[4], uint32_t lane) {
+#pragma unroll
+  for (int step = 1; step < 4; step *= 2) {
+    const bool is_upper = lane & kStride * step;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & step) continue;
+      const T traded = __shfl_xor_sync(kAllLanes, is_upper ? x[i] : x[i + step], kStride * step);
+      x[i] = is_upper ? traded : x[i], x[i + step] = is_upper ? x[i + step] : traded;
+    }
+  }
+}
+
 // Combines `x` over every `kStride`-th lane, within each `kWidth` lanes of a warp.
 template <int kStride, int kWidth>
 __device__ inline float reduce_lanes(float x, float (&combine)(float, float)) {

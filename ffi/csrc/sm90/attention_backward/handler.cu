@@ -14,7 +14,7 @@ ffi::Error backward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffe
   const auto problem = read_gradients<float>(q, kv, indices, lengths, d_out, lse, kept, d_common,
                                              *d_q, *d_kv, scale);
   if (!problem) return problem.error();
-  return clear_and_launch(*problem, q, stream, [&](auto element, auto has_tail) {
+  return clear_and_launch<float>(*problem, q, stream, [&](auto element, auto has_tail) {
     return launch<decltype(element), has_tail, float>(*problem, stream);
   });
 }

@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <typename Element, bool kHasTail, Launch kLaunch, typename Sum, int kSides>
 cudaError_t launch_as(Problem problem, cudaStream_t stream) {
   constexpr int kChannels = kValueDim + kHasTail * kTile;
-  JAX_DSA_TRY(set_up_throttle(problem, kChannels * (sizeof(Element) + sizeof(Sum)), stream));
+  JAX_DSA_TRY(
+      set_up_throttle<kLaunch>(problem, kChannels * (sizeof(Element) + sizeof(Sum)), stream));
   return launch_persistent(backward_kernel<Element, kHasTail, kLaunch, Sum, kSides>, problem,
                            Layout<kHasTail, kSides>::kBytes, kSides, stream);
 }

@@ -13,10 +13,10 @@ struct Problem : attention::Problem {
   const float* kept;      // As lse: the share of the softmax that the sinks leave to keys.
   const float* d_common;  // As lse: what the gradient of every weight has added to it.
   char* d_q;              // As q.
-  float* d_kv;            // As kv, with the channels in the order that `add_to_d_kv` gives.
+  float* d_kv;            // As kv, with the channels in the order that key_sums.cuh gives.
   float scale;
   int polls_per_tile = 0;           // How long a block may wait for the others.
-  const float* rounders = nullptr;  // With exact sums, one for each key. d_kv then holds doubles.
+  const float* rounders = nullptr;  // With exact sums, one for each key. d_kv then holds those.
   Verdict* verdict = nullptr;
   size_t d_kv_bytes = 0;
 };

@@ -2,7 +2,9 @@
 
 #pragma once
 
+#include "common/runtime.cuh"
 #include "sm90/attention_backward/layout.cuh"
+#include "sm90/attention_common/exact_sum.cuh"
 #include "sm90/attention_common/operands.cuh"
 
 namespace jax_dsa::sm90::attention::backward {
@@ -33,11 +35,16 @@ ffi::ErrorOr<Problem> read_gradients(ffi::AnyBuffer q, ffi::AnyBuffer kv,
 }
 
 // `launch` is as for `for_latents_of`.
-template <typename Launcher>
+template <typename Sum, typename Launcher>
 ffi::Error clear_and_launch(const Problem& problem, ffi::AnyBuffer q, cudaStream_t stream,
                             Launcher launch) {
-  const cudaError_t error = cudaMemsetAsync(problem.d_kv, 0, problem.d_kv_bytes, stream);
-  return launch_error("sparse_mla's backward pass", error ? error : for_latents_of(q, launch));
+  const auto run = [&] {
+    JAX_DSA_TRY(cudaMemsetAsync(problem.d_kv, kZeroByte<Sum>, problem.d_kv_bytes, stream));
+    JAX_DSA_TRY(for_latents_of(q, launch));
+    return finish_sums<Sum>(problem.d_kv, problem.d_kv_bytes, problem.rounders, q.dimensions()[3],
+                            stream);
+  };
+  return launch_error("sparse_mla's backward pass", run());
 }
 
 }  // namespace jax_dsa::sm90::attention::backward

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "sm90/attention_backward/throttle.cuh"
+#include "sm90/attention_common/key_sums.cuh"
 #include "sm90/attention_common/slots.cuh"
 #include "sm90/common/cluster.cuh"
 #include "sm90/common/cp_async.cuh"
@@ -14,37 +15,15 @@
 
 namespace jax_dsa::sm90::attention::backward {
 
-// One atomic addition of four neighbouring floats.
-__device__ inline void atomic_add(float* to, const float (&x)[4]) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
-               "f"(x[2]), "f"(x[3])
-               : "memory");
-}
-
-__device__ inline void atomic_add(double* to, double x) {
-  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x) : "memory");
-}
-
-// In each half of a warp, entry j of the i-th four lanes trades places with entry i of the j-th.
-__device__ inline void transpose_quads(float (&x)[4]) {
-#pragma unroll
-  for (int step = 1; step < 4; step *= 2) {
-    const bool is_upper = lane() & 4 * step;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i & step) continue;
-      const float traded = __shfl_xor_sync(kAllLanes, is_upper ? x[i] : x[i + step], 4 * step);
-      x[i] = is_upper ? traded : x[i], x[i + step] = is_upper ? x[i + step] : traded;
-    }
-  }
-}
-
 template <typename Element, bool kHasTail, bool kUnions, typename Sum, int kSides, int kRole>
 struct Warpgroup {
   using L = Layout<kHasTail, kSides>;
   static constexpr int kChannels = L::kQueryPanels * kPanelSide, kRowBytes = 2 * kChannels;
   // The panels of the queries that this warpgroup loads, and whose d_q it holds.
   static constexpr int kFirstPanel = 3 * kRole, kPanels = kRole != kHelperRole || kHasTail ? 3 : 2;
+  static constexpr bool kIsExact = std::is_same_v<Sum, ExactSum>;
+  // The registers are all taken. This, and where `task` is made opaque, is what avoids a spill.
+  static constexpr bool kRereadsSlots = kSides == 2 && !kIsExact;
 
   const Problem& problem;
   uint32_t task = blockIdx.x, phase = 0;
@@ -58,8 +37,10 @@ struct Warpgroup {
       gather(slots);
       if (kRole == kHelperRole && warp() == 0) throttle(problem, task);
       for (int tile = 0, tiles = problem.tiles_of(task); tile < tiles; ++tile, phase ^= 1) {
-        if constexpr (kRole != kHelperRole) find_weights_or_d_dots(slots);
+        if constexpr (kRole != kHelperRole)
+          find_weights_or_d_dots(kRereadsSlots ? read_slots(tile) : slots);
         named_barrier_sync(kBlockBarrier, kThreads);
+        if (kRereadsSlots) slots = read_slots(tile);
         const int2 next = read_slots(min(tile + 1, tiles - 1));
         add_to_d_q();
         add_to_d_kv(kRole, slots);  // The additions take longest, so some start at once.
@@ -73,7 +54,7 @@ struct Warpgroup {
       }
       named_barrier_sync(kBlockBarrier, kThreads);
       if (kRole == kHelperRole && thread() % kWarpgroupThreads == 0) report_finished_task(problem);
-      make_opaque(task);
+      if (!kIsExact) make_opaque(task);
       write_d_q();
     }
   }
@@ -257,7 +238,6 @@ struct Warpgroup {
   // helper is the last to lose one, since it has no softmax to find.
   __device__ static constexpr int panel_after(int i) { return i < 3 ? 5 - i : i + 3; }
 
-  // A thread adds four neighbours at once, so channel 8a + 2b + c of every 16 goes to 4b + 2a + c.
   __device__ void add_to_d_kv(int key_panel, int2 slots) const {
     float x[32];
     find_d_kv_panel(x, key_panel);
@@ -265,59 +245,19 @@ struct Warpgroup {
       if (lane() == 0) mbarrier_arrive(L::tile_done());
       if (kSides == 2 && lane() == 0) mbarrier_arrive_remote(in_partner(L::tile_done()));
     }
-    Sum* channels = reinterpret_cast<Sum*>(problem.d_kv) + first_key() * kChannels +
-                    L::channel_panel(key_panel) * kPanelSide;
+    const uint32_t channel = L::channel_panel(key_panel) * kPanelSide;
+    const KeySums<Sum> sums = {reinterpret_cast<Sum*>(problem.d_kv) + first_key() * kChannels,
+                               kChannels, problem.keys, channel};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if constexpr (std::is_same_v<Sum, double>) {
-        add_rows_exactly(channels, x, row, slots);
+      if constexpr (kIsExact) {
+        const uint32_t key = slot_at(slots, accumulator_row(row)) & kKeyMask<kUnions>;
+        add_exactly(sums, x, row, key,
+                    __ldg(problem.rounders + first_key() + min(key, problem.keys - 1)));
       } else {
-        add_rows(channels + lane() % 8 * 4, x, row, slots);
-      }
-    }
-  }
-
-  // Four neighbouring rows trade entries, so that 16 lanes add a whole line to a key.
-  __device__ void add_rows_exactly(double* channels, const float (&x)[32], int row,
-                                   int2 slots) const {
-    const uint32_t own_key = slot_at(slots, accumulator_row(row)) & kKeyMask<kUnions>;
-    const float rounder = __ldg(problem.rounders + first_key() + min(own_key, problem.keys - 1));
-    channels += (lane() & 8) + lane() % 4 * 2 + lane() / 4 % 2;
-#pragma unroll
-    for (int line = 0; line < 4; ++line) {
-      float parts[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        parts[i] = x[8 * line + i / 2 * 4 + 2 * row + i % 2] + rounder - rounder;
-      transpose_quads(parts);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t key = __shfl_sync(kAllLanes, own_key, 4 * i, 16);
-        if (key < problem.keys)
-          atomic_add(channels + size_t{key} * kChannels + 16 * line, parts[i]);
-      }
-    }
-  }
-
-  // Neighbouring rows trade halves of 32 channels, so that eight lanes add a whole line to a key.
-  __device__ void add_rows(float* channels, const float (&x)[32], int row, int2 slots) const {
-    const bool is_odd = lane() / 4 % 2;
-    const uint32_t keys[2] = {
-        __shfl_sync(kAllLanes, slots.x, accumulator_row(row) / 2) & kKeyMask<kUnions>,
-        __shfl_sync(kAllLanes, slots.y, accumulator_row(row) / 2) & kKeyMask<kUnions>};
-#pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      float parts[2][4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int at = 16 * line + i / 2 * 4 + 2 * row + i % 2;
-        const float traded = __shfl_xor_sync(kAllLanes, is_odd ? x[at] : x[at + 8], 4);
-        parts[0][i] = is_odd ? traded : x[at], parts[1][i] = is_odd ? x[at + 8] : traded;
-      }
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (keys[i] >= problem.keys) continue;
-        atomic_add(channels + size_t{keys[i]} * kChannels + 32 * line, parts[i]);
+        add(sums, x, row,
+            {__shfl_sync(kAllLanes, slots.x, accumulator_row(row) / 2) & kKeyMask<kUnions>,
+             __shfl_sync(kAllLanes, slots.y, accumulator_row(row) / 2) & kKeyMask<kUnions>});
       }
     }
   }

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "common/divisor.cuh"
+#include "sm90/common/math.cuh"
 #include "sm90/common/shared_memory.cuh"
 #include "sm90/common/warpgroup.cuh"
 
@@ -18,8 +19,6 @@ constexpr int kValueDim = 512;
 constexpr int kValueBytes = 2 * kValueDim;
 constexpr int kValuePanels = kValueDim / kPanelSide;
 constexpr int kHalfPanels = kValuePanels / 2;
-constexpr int kStepsPerPanel = kPanelSide / 16;  // A WGMMA sums over 16 elements.
-constexpr float kLog2E = 1.4426950408889634f;
 
 // A row is a list of indices. With split-KV, `splits` consecutive rows belong to one query.
 struct Problem {

@@ -4,10 +4,9 @@
 
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include <cstdint>
-#include <type_traits>
+
+#include "sm90/common/math.cuh"
 
 namespace jax_dsa::sm90::attention {
 
@@ -28,13 +27,8 @@ __device__ inline bool is_needed(const Verdict* verdict) {
 
 template <typename Element>
 __device__ inline void spoil_unless_finite(Verdict* verdict, uint4 piece) {
-  // One more than an exponent of all ones carries into the sign.
-  constexpr uint32_t kOnes = std::is_same_v<Element, half> ? 0x04000400 : 0x00800080;
-  constexpr uint32_t kSigns = 0x80008000;
-  const auto carried = [](uint32_t pair) { return (pair & ~kSigns) + kOnes; };
-  if ((carried(piece.x) | carried(piece.y) | carried(piece.z) | carried(piece.w)) & kSigns) {
-    verdict->spoilt = 1;
-  }
+  constexpr auto flag = flag_non_finite<Element>;
+  if (flag(piece.x) | flag(piece.y) | flag(piece.z) | flag(piece.w)) verdict->spoilt = 1;
 }
 
 }  // namespace jax_dsa::sm90::attention

@@ -12,8 +12,8 @@ ffi::Error exact_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer k
                          Floats rounders, ffi::Result<ffi::AnyBuffer> d_q,
                          ffi::ResultBuffer<ffi::F32> d_kv, ffi::Result<unions::Scratch> scratch,
                          float scale, float key_cost) {
-  auto problem = read_gradients<double>(q, kv, indices, lengths, d_out, lse, kept, d_common, *d_q,
-                                        *d_kv, scale);
+  auto problem = read_gradients<ExactSum>(q, kv, indices, lengths, d_out, lse, kept, d_common, *d_q,
+                                          *d_kv, scale);
   if (!problem) return problem.error();
   if (!problem->keys || rounders.element_count() != size_t(kv.dimensions()[0]) * problem->keys) {
     return ffi::Error::InvalidArgument(
@@ -21,14 +21,14 @@ ffi::Error exact_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer k
   }
   problem->rounders = rounders.typed_data();
   if (!scratch->element_count()) {
-    return clear_and_launch(*problem, q, stream, [&](auto element, auto has_tail) {
-      return launch<decltype(element), has_tail, double>(*problem, stream);
+    return clear_and_launch<ExactSum>(*problem, q, stream, [&](auto element, auto has_tail) {
+      return launch<decltype(element), has_tail, ExactSum>(*problem, stream);
     });
   }
   const auto plan = unions::read_plan(*problem, *scratch, key_cost);
   if (!plan) return plan.error();
-  return clear_and_launch(*problem, q, stream, [&](auto element, auto has_tail) {
-    return unions::launch_backward<decltype(element), has_tail, double>(*problem, *plan, stream);
+  return clear_and_launch<ExactSum>(*problem, q, stream, [&](auto element, auto has_tail) {
+    return unions::launch_backward<decltype(element), has_tail, ExactSum>(*problem, *plan, stream);
   });
 }
 

@@ -18,7 +18,7 @@ struct Combine {
   const float* sinks;      // [queries, heads] or null
   char* out;               // [queries, heads, kValueDim]
   float* lse;              // [queries, heads]
-  uint32_t splits, heads;
+  uint32_t splits, heads, queries;
 };
 
 constexpr int kCombineThreads = 256;
@@ -83,12 +83,12 @@ __global__ void __launch_bounds__(kCombineThreads)
 
 // A dependent launch, spread evenly. The forward kernel's `kSharedBytes` fill a multiprocessor.
 template <typename Element, int kLanes>
-cudaError_t launch_combine_as(const Combine& combine, uint32_t queries, cudaStream_t stream) {
+cudaError_t launch_combine_as(const Combine& combine, cudaStream_t stream) {
   constexpr auto kKernel = combine_kernel<Element, kLanes>;
   int multiprocessors;
   JAX_DSA_TRY(read_device(multiprocessors, cudaDevAttrMultiProcessorCount));
   JAX_DSA_TRY(allow_shared_bytes(kKernel, spreading_bytes(kSharedBytes, 1)));
-  const uint32_t pieces = queries * combine.heads * kHeadPieces;
+  const uint32_t pieces = combine.queries * combine.heads * kHeadPieces;
   const uint32_t blocks = (pieces - 1) / (kCombineThreads / kLanes) + 1;
   const size_t bytes = spreading_bytes(kSharedBytes, (blocks - 1) / multiprocessors + 1);
   cudaLaunchAttribute dependent = dependent_launch_attribute();
@@ -97,12 +97,13 @@ cudaError_t launch_combine_as(const Combine& combine, uint32_t queries, cudaStre
 }
 
 template <typename Element>
-cudaError_t launch_combine(const Combine& combine, uint32_t queries, cudaStream_t stream) {
+cudaError_t launch_combine(const Combine& combine, cudaStream_t stream) {
+  if (combine.splits == 1) return cudaSuccess;
   const auto launch = combine.splits > 16  ? launch_combine_as<Element, 8>
                       : combine.splits > 8 ? launch_combine_as<Element, 4>
                       : combine.splits > 4 ? launch_combine_as<Element, 2>
                                            : launch_combine_as<Element, 1>;
-  return launch(combine, queries, stream);
+  return launch(combine, stream);
 }
 
 }  // namespace jax_dsa::sm90::attention::forward

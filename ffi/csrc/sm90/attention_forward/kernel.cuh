@@ -40,15 +40,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <typename Element, bool kHasTail>
 cudaError_t launch(Problem problem, cudaStream_t stream) {
-  int multiprocessors;
-  JAX_DSA_TRY(read_device(multiprocessors, cudaDevAttrMultiProcessorCount));
-  // Fewer heads take less time to load and to write, which is most of what a short task does.
-  const uint32_t rows = problem.tasks / problem.head_tiles.value();
-  for (uint32_t heads = kTile / 2; heads >= 16; heads /= 2) {
-    const uint32_t head_tiles = (problem.heads - 1) / heads + 1;
-    if (uint64_t{rows} * head_tiles > multiprocessors) break;
-    problem.task_heads = heads, problem.head_tiles = head_tiles, problem.tasks = rows * head_tiles;
-  }
+  JAX_DSA_TRY(spread_heads(problem));
   // Tasks have so few heads only if each gets a multiprocessor.
   if (problem.task_heads <= kShortHeads && problem.tiles <= kShortTiles) {
     return problem.tiles == 1 ? launch_short<ShortTask<Element, kHasTail, 1>>(problem, stream)

@@ -2,9 +2,8 @@
 
 #pragma once
 
-#include <cfloat>
-
 #include "sm90/attention_common/slots.cuh"
+#include "sm90/attention_common/softmax.cuh"
 #include "sm90/attention_forward/layout.cuh"
 #include "sm90/common/mbarrier.cuh"
 #include "sm90/common/named_barrier.cuh"
@@ -12,56 +11,22 @@
 
 namespace jax_dsa::sm90::attention::forward {
 
-// The online softmax of this thread's two heads, in base 2.
-struct OnlineSoftmax {
-  // The reference point moves only for a logit this far above it, so the sums are seldom rescaled.
-  static constexpr float kSlack = 6;
-
-  float reference[2] = {-FLT_MAX, -FLT_MAX};
-  float total[2] = {0, 0};
-
-  // Replaces logits by weights, and gives the factors by which earlier weights shrink.
-  __device__ void add(float (&x)[32], float (&rescale)[2]) {
+// Writes the log-sum-exp, and scales the last tile's factors so that the sums end as means.
+template <bool kUnions>
+__device__ inline void finish_softmax(const OnlineSoftmax& softmax, const Problem& problem,
+                                      uint32_t task, float (&x)[32], float (&rescale)[2]) {
 #pragma unroll
-    for (int head = 0; head < 2; ++head) {
-      float top = -FLT_MAX;
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t first = problem.first_head(task),
+                   head = head_in_row<kUnions>(accumulator_row(i));
+    const float normalizer =
+        softmax.finish(i, problem.lse, problem.sinks, head < problem.count_heads(first),
+                       [&] { return size_t{problem.row(task)} * problem.heads + first + head; });
+    rescale[i] *= normalizer;
 #pragma unroll
-      for (int i = 2 * head; i < 32; i += 4) top = fmaxf(top, fmaxf(x[i], x[i + 1]));
-      top = reduce_lanes<1, 4>(top, fmaxf);
-      if (top <= reference[head] + kSlack) top = reference[head];
-      rescale[head] = fast_exp2(reference[head] - top);
-      reference[head] = top;
-      total[head] *= rescale[head];
-    }
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      x[i] = fast_exp2(x[i] - reference[i / 2 % 2]);
-      total[i / 2 % 2] += x[i];
-    }
+    for (int j = 2 * i; j < 32; j += 4) x[j] *= normalizer, x[j + 1] *= normalizer;
   }
-
-  // Writes the log-sum-exp, and scales the last tile's factors so that the sums end as means.
-  template <bool kUnions>
-  __device__ void finish(const Problem& problem, uint32_t task, float (&x)[32],
-                         float (&rescale)[2]) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float sum = reduce_lanes<1, 4>(total[i], __fadd_rn);
-      const uint32_t first = problem.first_head(task),
-                     head = head_in_row<kUnions>(accumulator_row(i));
-      float sink = 0;
-      if (head < problem.count_heads(first)) {
-        const size_t place = size_t{problem.row(task)} * problem.heads + first + head;
-        problem.lse[place] = (reference[i] + __log2f(sum)) * (1 / kLog2E);
-        if (problem.sinks) sink = fast_exp2(__ldg(problem.sinks + place) * kLog2E - reference[i]);
-      }
-      const float normalizer = sum == 0 ? 0 : __fdividef(1, sum + sink);
-      rescale[i] *= normalizer;
-#pragma unroll
-      for (int j = 2 * i; j < 32; j += 4) x[j] *= normalizer, x[j + 1] *= normalizer;
-    }
-  }
-};
+}
 
 template <typename Element, bool kHasTail, bool kUnions>
 struct SoftmaxWarpgroup {
@@ -86,7 +51,7 @@ struct SoftmaxWarpgroup {
         for (float& logit : x) logit *= problem.scale_log2;
         mask_keys<kUnions>(x, pair, problem.keys, -INFINITY);
         softmax.add(x, rescale);
-        if (tile == tiles - 1) softmax.finish<kUnions>(problem, task, x, rescale);
+        if (tile == tiles - 1) finish_softmax<kUnions>(softmax, problem, task, x, rescale);
         if (kHasTail)
           named_barrier_sync(kSoftmaxBarrier, kWarpgroupThreads);  // Every warp has read the tail.
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "sm90/attention_common/softmax.cuh"
 #include "sm90/attention_forward/producer.cuh"
 #include "sm90/common/named_barrier.cuh"
 #include "sm90/common/wgmma.cuh"
@@ -35,7 +36,9 @@ struct ValueWarpgroup {
 
   __device__ void add_tile(bool is_first) {
     const float2 rescale = load_pair(stage.rescale());
-    if (!is_first && __any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) scale(rescale);
+    if (!is_first && __any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) {
+      scale_rows(sums, rescale);
+    }
     const MatrixDescriptor weights(stage.tail()), values(stage.panel(half * kHalfPanels));
     fence_registers(sums);
     wgmma_fence();
@@ -52,11 +55,6 @@ struct ValueWarpgroup {
       if (kHasTail) named_barrier_arrive(kTailBarrier + stage.index, 2 * kWarpgroupThreads);
       named_barrier_sync(kValueBarrier + half, kWarpgroupThreads);
     }
-  }
-
-  __device__ void scale(float2 factors) {
-#pragma unroll
-    for (int i = 0; i < 128; ++i) sums[i] *= i / 2 % 2 ? factors.y : factors.x;
   }
 
   // Goes through the rows of the spent stage that this warp refills, to write whole lines.

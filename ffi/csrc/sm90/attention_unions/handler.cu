@@ -25,15 +25,7 @@ ffi::Error forward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer
   if (!alone) return alone.error();
   const ffi::ErrorOr<Plan> plan = read_plan(*alone, *scratch, key_cost);
   if (!plan) return plan.error();
-  const size_t heads = q.element_count() / q.dimensions()[3];
-  if (out->element_type() != q.element_type() || out->element_count() != heads * kValueDim ||
-      lse->element_count() != heads || !is_empty_or_holds(sinks, heads)) {
-    return ffi::Error::InvalidArgument(
-        "sparse_mla takes sinks[B * T, H] or none, and gives out[B * T, H, 512] and lse[B * T, H]");
-  }
-  alone->sinks = data_or_null(sinks);
-  alone->out = bytes(*out);
-  alone->lse = lse->typed_data();
+  if (ffi::Error error = read_results(*alone, q, sinks, *out, *lse); error.failure()) return error;
   return launch_error("sparse_mla", for_latents_of(q, [&](auto element, auto has_tail) {
                         return launch_forward<decltype(element), has_tail>({*alone, plan->verdict},
                                                                            *plan, stream);
@@ -50,7 +42,7 @@ ffi::Error backward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffe
   if (!alone) return alone.error();
   const ffi::ErrorOr<Plan> plan = read_plan(*alone, *scratch, key_cost);
   if (!plan) return plan.error();
-  return backward::clear_and_launch(*alone, q, stream, [&](auto element, auto has_tail) {
+  return backward::clear_and_launch<float>(*alone, q, stream, [&](auto element, auto has_tail) {
     return launch_backward<decltype(element), has_tail, float>(*alone, *plan, stream);
   });
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/block.cuh"
 #include "common/runtime.cuh"
 #include "sm90/attention_common/slots.cuh"
 #include "sm90/attention_common/verdict.cuh"
@@ -39,7 +40,7 @@ class Planner {
     __syncthreads();
     uint32_t first_key = 0;
     for (int window = 0; window < kMostWindows && first_key < plan.keys; ++window) {
-      const uint32_t next_key = block_min(mark(first_key));
+      const uint32_t next_key = block_min<kPlanThreads>(mark(first_key));
       collect(first_key);
       first_key = next_key;
     }
@@ -54,10 +55,6 @@ class Planner {
   }
 
  private:
-  struct Sums {
-    uint32_t before, total;
-  };
-
   // A byte for each key of the window.
   __device__ static uint4* owners() {
     extern __shared__ uint4 window[];
@@ -103,7 +100,7 @@ class Planner {
       uint32_t count = 0;
 #pragma unroll
       for (uint32_t word : words) count += __popc(__vsetne4(word, 0));
-      const Sums sums = block_sums(count);
+      const BlockSums sums = block_sums<kPlanThreads>(count);
       uint32_t* slot = slots + size + sums.before;
       size += sums.total;
       if (!count) continue;
@@ -113,25 +110,6 @@ class Planner {
         if (top_byte) *slot++ = top_byte | (first_key + piece * 16 + i);
       }
     }
-  }
-
-  // Lane i gets the value of warp i, or `otherwise` if there is no such warp.
-  __device__ static uint32_t from_each_warp(uint32_t value, uint32_t otherwise) {
-    __shared__ uint32_t values[kPlanThreads / 32];
-    __syncthreads();
-    if (lane() == 0) values[threadIdx.x / 32] = value;
-    __syncthreads();
-    return lane() < kPlanThreads / 32 ? values[lane()] : otherwise;
-  }
-
-  __device__ static uint32_t block_min(uint32_t x) {
-    return __reduce_min_sync(kAllLanes, from_each_warp(__reduce_min_sync(kAllLanes, x), x));
-  }
-
-  __device__ static Sums block_sums(uint32_t x) {
-    const uint32_t of_warp = from_each_warp(__reduce_add_sync(kAllLanes, x), 0);
-    const uint32_t earlier = __reduce_add_sync(kAllLanes, lane() < threadIdx.x / 32 ? of_warp : 0);
-    return {earlier + warp_inclusive_sum(x) - x, __reduce_add_sync(kAllLanes, of_warp)};
   }
 
   const Plan& plan;

@@ -48,10 +48,14 @@ Problem joined(Problem problem, const Plan& plan) {
   return problem;
 }
 
+template <typename Sum>
 __global__ void clear_if_spoilt(const Verdict* verdict, uint4* pieces, size_t count) {
   if (!verdict->spoilt) return;
   const size_t stride = gridDim.x * blockDim.x;
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += stride) pieces[i] = {};
+  constexpr uint32_t kZero = kZeroByte<Sum> * 0x01010101;
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += stride) {
+    pieces[i] = {kZero, kZero, kZero, kZero};
+  }
 }
 
 template <typename Element, bool kHasTail, typename Sum>
@@ -61,7 +65,7 @@ cudaError_t launch_backward(backward::Problem alone, const Plan& plan, cudaStrea
   JAX_DSA_TRY(launch_plan(plan, stream));
   JAX_DSA_TRY(kOverUnions(joined(alone, plan), stream));
   const cudaLaunchConfig_t config = {256, 512, 0, stream};
-  JAX_DSA_TRY(cudaLaunchKernelEx(&config, clear_if_spoilt, plan.verdict,
+  JAX_DSA_TRY(cudaLaunchKernelEx(&config, clear_if_spoilt<Sum>, plan.verdict,
                                  reinterpret_cast<uint4*>(alone.d_kv), alone.d_kv_bytes / 16));
   return backward::launch_as<Element, kHasTail, Launch::kFallback, Sum, 1>(alone, stream);
 }

@@ -44,13 +44,18 @@ __device__ inline uint32_t strip_offset() {
   return thread / 32 * 512 + thread / 8 % 2 * 256 + thread / 16 % 2 * 128 + thread % 8 * 16;
 }
 
-// Rounds the 16 columns of an accumulator from 16 * `step` on, and stores them in their panel.
+// Rounds the 16 columns of an accumulator from 16 * `step` on to a fragment.
+template <typename Element, int kCount>
+__device__ inline void round_columns(uint32_t (&x)[4], const float (&c)[kCount], int step) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) x[i] = pack<Element>(c[8 * step + 2 * i], c[8 * step + 2 * i + 1]);
+}
+
+// Rounds those columns, and stores them in their panel.
 template <typename Element, int kCount>
 __device__ inline void store_columns(uint32_t panels, const float (&c)[kCount], int step) {
   uint32_t pairs[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    pairs[i] = pack<Element>(c[8 * step + 2 * i], c[8 * step + 2 * i + 1]);
+  round_columns<Element>(pairs, c, step);
   store_fragment(fragment(panels, step), pairs);
 }
 

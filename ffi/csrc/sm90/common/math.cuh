@@ -10,6 +10,8 @@
 
 namespace jax_dsa::sm90 {
 
+constexpr float kLog2E = 1.4426950408889634f;
+
 template <typename Element>
 __device__ inline uint32_t pack(float low, float high) {
   uint32_t pair;
@@ -28,6 +30,15 @@ __device__ inline float2 unpack(uint32_t pair) {
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   }
+}
+
+// Keeps a sign bit for each element of a pair that is infinite or NaN, and clears all else. One
+// more than an exponent of all ones carries into the sign.
+template <typename Element>
+__device__ inline uint32_t flag_non_finite(uint32_t pair) {
+  constexpr uint32_t kOnes = std::is_same_v<Element, half> ? 0x04000400 : 0x00800080;
+  constexpr uint32_t kSigns = 0x80008000;
+  return (pair & ~kSigns) + kOnes & kSigns;
 }
 
 __device__ inline float fast_exp2(float x) {

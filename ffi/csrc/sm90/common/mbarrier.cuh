@@ -45,6 +45,11 @@ __device__ inline void mbarrier_arrive_after_cp_async(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Makes the phase last until this thread's earlier `cp.async` copies have landed. It is no arrival.
+__device__ inline void mbarrier_expect_cp_async(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Waits for the end of the phase with this parity. On a new mbarrier, parity 1 passes at once.
 __device__ inline void mbarrier_wait(uint32_t barrier, uint32_t phase) {
   asm volatile(

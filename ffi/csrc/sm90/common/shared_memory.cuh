@@ -14,6 +14,7 @@ namespace jax_dsa::sm90 {
 constexpr int kPanelSide = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelBytes = kPanelSide * kPanelRowBytes;
+constexpr int kStepsPerPanel = kPanelSide / 16;  // A WGMMA sums over 16 elements.
 constexpr int kStepBytes = 16 * kPanelRowBytes;  // The rows that one WGMMA sums over.
 constexpr int kWarpBytes = kPanelBytes / 4;      // The rows of an accumulator that one warp holds.
 
@@ -40,6 +41,12 @@ __device__ inline uint4 load_piece(uint32_t from) {
                : "r"(from)
                : "memory");
   return x;
+}
+
+__device__ inline void store_piece(uint32_t to, uint4 x) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z),
+               "r"(x.w)
+               : "memory");
 }
 
 __device__ inline float2 load_pair(uint32_t from) {
