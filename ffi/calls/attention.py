@@ -12,7 +12,7 @@ from jax_dsa._core.gpu import multiprocessors
 from jax_dsa._formats import exact_sums
 from jax_dsa._formats.slots import Arrays, SplitKV, merge_batch, split_kv, symbolic_slots
 from jax_dsa.ffi._build.load import load
-from jax_dsa.ffi.calls.operands import or_empty
+from jax_dsa.ffi.calls.operands import in_channel_order, or_empty
 
 type Call = Mapping[str, Any]
 
@@ -78,9 +78,7 @@ def inexact_backward(
     d_q, d_keys, *_ = jax.ffi.ffi_call(target, results)(
         *_backward_operands(call), scale=np.float32(call["scale"]), **attributes
     )
-    # The kernel leaves channel 8a + 2b + c of every 16 at 4b + 2a + c.
-    d_keys = d_keys.astype(keys.dtype).reshape(*keys.shape[:2], keys.shape[3] // 16, 4, 2, 2)
-    return {"d_q": d_q, "d_keys": d_keys.swapaxes(3, 4).reshape(keys.shape)}
+    return {"d_q": d_q, "d_keys": in_channel_order(d_keys.astype(keys.dtype))}
 
 
 def exact_backward(call: Call, scratch_words: int, key_cost: float) -> Arrays:

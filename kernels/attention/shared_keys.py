@@ -16,14 +16,11 @@ from jax_dsa._formats.slots import Arrays
 from jax_dsa.kernels.attention import one_query
 from jax_dsa.kernels.attention.key_tiles import differentiate_keys, plan_walks
 from jax_dsa.kernels.attention.overlap import sharing_pays
-from jax_dsa.kernels.attention.tile_backward import differentiate_tiles
+from jax_dsa.kernels.attention.tile_backward import Heads, differentiate_tiles
 from jax_dsa.kernels.attention.tile_forward import attend_in_tiles
 from jax_dsa.kernels.attention.tiling import Kernel, Tiling, tiling_of
 from jax_dsa.kernels.attention.unions import find_unions
 from jax_dsa.kernels.common.launch import launch
-from jax_dsa.kernels.common.tiles import LOG2_E
-
-_LEAST_SHARE = 2.0**-60  # Keeps the bias finite where a sink takes all the weight.
 
 
 def over_windows(
@@ -60,7 +57,7 @@ def over_windows_backward(
     **call: Any,
 ) -> Arrays:
     q, keys, values = call["q"], table.keys, table.values
-    inputs = _heads(**call, scale=scale) | {
+    inputs = _heads(call) | {
         "keys": keys,
         "values": values,
         "starts": starts,
@@ -112,7 +109,7 @@ def over_unions_backward(*, wanted: frozenset[str], deterministic: bool, **call:
     # Without the barrier, XLA makes one array of the two, and logs a warning about it.
     outputs = dict.fromkeys(stored) | jax.lax.optimization_barrier(sums) | {"d_q": _like(q)}
     rounders = exact_sums.rounders(**call) if deterministic else {}
-    inputs = _heads(**call) | {"keys": keys, "values": values} | _rounders(**rounders)
+    inputs = _heads(call) | {"keys": keys, "values": values} | _rounders(**rounders)
     kernel: Kernel = "unions_exact_backward" if deterministic else "unions_backward"
     tiling = tiling_of(kernel, q, call["value_dim"])
     results = _in_chunks(differentiate_tiles, tiling, inputs, outputs, True, **call)
@@ -182,20 +179,8 @@ def _launch(
     )
 
 
-def _heads(
-    *,
-    q: jax.Array,
-    d_out: jax.Array,
-    lse: jax.Array,
-    kept: jax.Array,
-    d_common: jax.Array,
-    scale: float,
-    **_: Any,
-) -> dict[str, Any]:
-    """Folds the sinks' share into the two numbers that `tile_backward` takes for each head."""
-    kept = jnp.maximum(kept, _LEAST_SHARE)
-    shift = jnp.where(jnp.isfinite(d_common), lse * LOG2_E.value - jnp.log2(kept), jnp.nan)
-    return {"q": q, "d_out": d_out, "shift": shift, "bias": scale * d_common / kept}
+def _heads(call: dict[str, Any]) -> dict[str, Any]:
+    return {name: call[name] for name in Heads._fields}
 
 
 def _constants(tiling: Tiling, scale: float) -> dict[str, Any]:

@@ -127,7 +127,7 @@ def sparse_attention(
         deterministic: Whether the gradients of keys and values repeat bit for bit, which is
             slower. All else does so whenever the call repeats.
         memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
-        implementation: `"triton"`, `"xla"`, or None for the fastest.
+        implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest.
 
     Returns:
         `out[..., T, H, V]` in the dtype of `q`, or that and float32 `lse[..., T, H]`. A query with

@@ -1,5 +1,6 @@
 """Attention's gradients: from a fused kernel, or a chunk at a time from a backend's matmuls."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -15,6 +16,8 @@ from jax_dsa._formats.slots import Arrays, Slots, Term, for_each_chunk, merge_ba
 from jax_dsa._ops.attention import matmuls as reference_matmuls
 from jax_dsa._ops.attention.reference import head_terms, vector_bytes
 from jax_dsa.kernels.common.toolchain import require_triton
+
+_LEAST_SHARE = 2.0**-60  # Keeps the bias finite where a sink takes all the weight.
 
 # Adds one or two terms to each slot's key in a total. A second may cover only the first channels.
 type Scatter = Callable[[jax.Array, Slots, Sequence[Term]], jax.Array]
@@ -63,6 +66,21 @@ def from_head_terms(kernel: Run) -> Run:
     return run
 
 
+def from_shifts(kernel: Run) -> Run:
+    """The route of a kernel that also takes each head's terms as just two numbers.
+
+    A key's weight is `exp2(logit - shift)`, with the logit in base 2. The gradient of its dot
+    product is that weight times `scale * d_weight + bias`.
+    """
+
+    def run(*, lse: jax.Array, kept: jax.Array, **call: Any) -> Mapping[str, jax.Array]:
+        d_common, kept = call["d_common"], jnp.maximum(kept, _LEAST_SHARE)
+        shift = jnp.where(jnp.isfinite(d_common), lse / math.log(2) - jnp.log2(kept), jnp.nan)
+        return kernel(shift=shift, bias=call["scale"] * d_common / kept, **call)
+
+    return from_head_terms(run)
+
+
 def on_triton(*, deterministic: bool, **call: Any) -> Arrays:
     require_triton()
     from jax_dsa.kernels.attention import matmuls
@@ -70,8 +88,7 @@ def on_triton(*, deterministic: bool, **call: Any) -> Arrays:
     sums = _wanted_sums(**call)
     if not deterministic:
         return _in_chunks(matmuls, sums, dict.fromkeys(sums, matmuls.scatter), **call)
-    _, d_common, _ = head_terms(*(call[x] for x in ("sinks", "out", "lse", "d_out", "d_lse")))
-    rounders = exact_sums.rounders(d_common=d_common, **call)
+    rounders = exact_sums.rounders(**call)
     scatters = {x: partial(matmuls.scatter, rounders=merge_batch(rounders[x])) for x in sums}
     results = _in_chunks(matmuls, jax.tree.map(exact_sums.zeros, sums), scatters, **call)
     return results | {x: exact_sums.totals(results[x]).astype(sums[x].dtype) for x in sums}
@@ -108,13 +125,11 @@ def _in_chunks(
         totals: Arrays,
         *,
         q: jax.Array,
-        sinks: jax.Array | None,
-        out: jax.Array,
         lse: jax.Array,
         d_out: jax.Array,
-        d_lse: jax.Array,
+        kept: jax.Array,
+        d_common: jax.Array,
     ) -> tuple[Arrays, Arrays]:
-        kept, d_common, d_sinks = head_terms(sinks, out, lse, d_out, d_lse)
         weights, d_dots = matmuls.softmax_gradients(
             q=q,
             keys=key_table,
@@ -129,7 +144,7 @@ def _in_chunks(
         terms = {"d_keys": [(d_dots, q)], "d_values": [(weights, d_out)]}
         if values is None:
             terms["d_keys"] += terms["d_values"]
-        results = {"d_q": matmuls.weighted_sum(d_dots, key_table, slots), "d_sinks": d_sinks}
+        results = {"d_q": matmuls.weighted_sum(d_dots, key_table, slots)}
         return (
             {name: x for name, x in results.items() if name in wanted},
             {name: scatters[name](total, slots, terms[name]) for name, total in totals.items()},

@@ -1,0 +1,194 @@
+// The forward pass with grouped heads. README.md explains the design.
+//
+// One warpgroup gathers keys and values into a ring. Two others have 64 rows each, and take turns
+// on the tensor cores, so that one finds its softmax during the other's products.
+
+#pragma once
+
+#include "sm90/attention_common/softmax.cuh"
+#include "sm90/common/mbarrier.cuh"
+#include "sm90/common/named_barrier.cuh"
+#include "sm90/grouped_common/walk.cuh"
+
+namespace jax_dsa::sm90::attention::grouped {
+
+struct ForwardProblem : Problem {
+  const float* sinks;  // [entries, queries, groups, heads] or null
+  char* out;           // As q.
+  float* lse;          // As sinks.
+};
+
+template <typename Element, int kChannels>
+class ForwardBlock {
+  static constexpr int kKeys = kChannels > 128 ? 64 : 128, kStages = kChannels > 128 ? 5 : 6;
+  static constexpr int kBlockBarrier = 1, kTurnBarrier = 2;  // There is a turn for each consumer.
+
+ public:
+  using Problem = ForwardProblem;
+  static constexpr int kRows = 128, kThreads = 3 * kWarpgroupThreads;
+
+  struct Shared {
+    Matrix<kRows, kChannels> q;
+    Matrix<kKeys, kChannels> stages[kStages];
+    uint64_t full[kStages], empty[kStages];
+  };
+
+  __device__ static void run(const Problem& problem) {
+    Shared& shared = block_memory<Shared>();
+    if (threadIdx.x < kStages) {
+      mbarrier_init(shared_address(shared.full + threadIdx.x), kWarpgroupThreads);
+      mbarrier_init(shared_address(shared.empty + threadIdx.x), 2 * kWarpgroupArrivals);
+    }
+    __syncthreads();
+    const Task task(problem);
+    if (const int role = warpgroup(); role == 2) {
+      shrink_registers<56>();
+      task.load_heads(shared.q, 32 * warp(), problem.q);  // They land before the first keys do.
+      Producer producer{problem, task, shared};
+      walk_until_exact(task, [&](int only) { return is_spoilt(producer.walk(only)); });
+    } else {
+      grow_registers<224>();
+      Consumer consumer{problem, task, shared, role};
+      if (role == 1) consumer.pass_turn();
+      walk_until_exact(task, [&](int only) { return is_spoilt(consumer.walk(only)); });
+    }
+  }
+
+ private:
+  __device__ static bool is_spoilt(bool is_finite) {
+    return named_barrier_or(kBlockBarrier, kThreads, !is_finite);
+  }
+
+  // The ring has the order in which the consumers use it: each step's values follow the next keys.
+  struct Producer {
+    static constexpr int kWarpKeys = kKeys / 4;
+
+    const Problem& problem;
+    const Task& task;
+    Shared& shared;
+    PipelineState<kStages> ring;
+
+    __device__ bool walk(int only) {
+      const Walk<kKeys> walk(task, only);
+      const uint32_t column = warp() * kWarpKeys + lane() % kWarpKeys;
+      uint32_t key = walk.key_at(0, column), next = walk.key_at(1, column);
+      fill(problem.keys, key);
+#pragma unroll 1
+      for (int step = 1; step <= walk.steps(); ++step) {
+        const uint32_t later = walk.key_at(step + 1, column);
+        if (step < walk.steps()) fill(problem.keys, next);
+        fill(problem.values, key);
+        key = next, next = later;
+      }
+      return true;
+    }
+
+    __device__ void fill(const char* table, uint32_t key) {
+      mbarrier_wait(shared_address(shared.empty + ring.stage), ring.phase ^ 1);
+      shared.stages[ring.stage].template gather<kWarpKeys>(
+          warp() * kWarpKeys, table + task.first_key() * 2 * kChannels,
+          problem.groups * 2 * kChannels, key, problem.table_keys);
+      mbarrier_arrive_after_cp_async(shared_address(shared.full + ring.stage));
+      ring.advance();
+    }
+  };
+
+  struct Consumer {
+    const Problem& problem;
+    const Task& task;
+    Shared& shared;
+    const int half;
+    PipelineState<kStages> ring;
+
+    // Returns whether this thread's results are finite.
+    __device__ bool walk(int only) {
+      const Walk<kKeys> walk(task, only);
+      uint32_t masks[2], weights[kKeys / 16][4];
+      float x[kKeys / 2], rescale[2], sums[kChannels / 2] = {};
+      OnlineSoftmax softmax;
+      walk.find_masks(masks, half * kPanelSide, 0);
+      const auto find_weights = [&](int step) {
+        walk.apply(x, masks[0], masks[1], step, -INFINITY);
+        softmax.add(x, rescale, problem.scale * kLog2E);
+        // This keeps the softmax ahead of the next wait, and so beside the previous step's sum.
+        fence_registers(x);
+        walk.find_masks(masks, half * kPanelSide, step + 1);
+      };
+      const auto round_weights = [&] {
+#pragma unroll
+        for (int i = 0; i < kKeys / 16; ++i) round_columns<Element>(weights[i], x, i);
+      };
+
+      int keys = take_stage();
+      start_dots<Element>(x, shared.q, half * kPanelSide, shared.stages[keys]);
+      wgmma_wait<0>(x);
+      release(keys);
+      find_weights(0);
+      round_weights();
+#pragma unroll 1
+      for (int step = 1; step < walk.steps(); ++step) {
+        keys = take_stage();
+        take_turn();
+        start_dots<Element>(x, shared.q, half * kPanelSide, shared.stages[keys]);
+        const int values = take_stage();
+        start_weighted_sum<Element>(sums, weights, shared.stages[values]);
+        pass_turn();
+        wgmma_wait<1>(x);
+        release(keys);
+        find_weights(step);
+        wgmma_wait<0>(sums);
+        release(values);
+        round_weights();
+        if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1)) {
+          scale_rows(sums, {rescale[0], rescale[1]});
+        }
+      }
+      const int values = take_stage();
+      start_weighted_sum<Element>(sums, weights, shared.stages[values]);
+      wgmma_wait<0>(sums);
+      release(values);
+      return write_out(walk, softmax, sums);
+    }
+
+    __device__ bool write_out(const Walk<kKeys>& walk, const OnlineSoftmax& softmax,
+                              float (&sums)[kChannels / 2]) const {
+      size_t heads[2];
+      bool exists[2];
+      float shares[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        heads[i] = task.first_head() + task.head_of(row(i));
+        exists[i] = walk.includes(row(i) / problem.heads);
+        shares[i] =
+            softmax.finish(i, problem.lse, problem.sinks, exists[i], [&] { return heads[i]; });
+      }
+      scale_rows(sums, {shares[0], shares[1]});
+      return store_row<Element>(problem.out + heads[0] * 2 * kChannels, sums, 0, exists[0]) &
+             store_row<Element>(problem.out + heads[1] * 2 * kChannels, sums, 1, exists[1]);
+    }
+
+    __device__ uint32_t row(int i) const { return half * kPanelSide + accumulator_row(i); }
+
+    __device__ int take_stage() {
+      const int stage = ring.stage;
+      mbarrier_wait(shared_address(shared.full + stage), ring.phase);
+      fence_async_proxy();
+      ring.advance();
+      return stage;
+    }
+
+    __device__ void release(int stage) const {
+      mbarrier_arrive_as_warp(shared_address(shared.empty + stage));
+    }
+
+    __device__ void take_turn() const {
+      named_barrier_sync(kTurnBarrier + half, 2 * kWarpgroupThreads);
+    }
+
+    __device__ void pass_turn() const {
+      named_barrier_arrive(kTurnBarrier + 1 - half, 2 * kWarpgroupThreads);
+    }
+  };
+};
+
+}  // namespace jax_dsa::sm90::attention::grouped
