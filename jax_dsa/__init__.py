@@ -3,6 +3,8 @@
 from jax_dsa._export import EXPORT_DISABLED_CHECKS
 from jax_dsa._formats.candidates import Candidates
 from jax_dsa._formats.hadamard import hadamard
+from jax_dsa._formats.key_sets import KeySet
+from jax_dsa._formats.latents import QuantizedLatents, quantize_latents
 from jax_dsa._formats.pages import (
     PagedKeys,
     physical_slots,
@@ -24,8 +26,10 @@ from jax_dsa._ops.top_k.merge import merge_top_k
 __all__ = [
     "EXPORT_DISABLED_CHECKS",
     "Candidates",
+    "KeySet",
     "PagedKeys",
     "Quantized",
+    "QuantizedLatents",
     "causal_ends",
     "hadamard",
     "indexer_candidates",
@@ -40,6 +44,7 @@ __all__ = [
     "pool_to_bytes",
     "quantize_fp4",
     "quantize_fp8",
+    "quantize_latents",
     "sparse_attention",
     "sparse_mla",
     "top_k",

@@ -1,6 +1,6 @@
 """A cache of keys in pages: the view that the indexer reads, writes, slots and raw bytes."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 from jax_dsa._core import checks
 from jax_dsa._core.dims import Dim, Shape
 from jax_dsa._core.row_op.sharding import take_along_rows, vary_alike
-from jax_dsa._formats import fp4
-from jax_dsa._formats.quantized import Quantized, as_bits, checked_vectors, is_fp4
+from jax_dsa._formats import byte_layouts
+from jax_dsa._formats.latents import QuantizedLatents, checked_latents
+from jax_dsa._formats.quantized import Quantized, checked_vectors, is_fp4
 
 _INT32_MAX = 2**31 - 1
 
@@ -29,12 +30,13 @@ class PagedKeys:
     no key if that entry is negative or past the pool. A pool of plain floats is differentiable.
 
     Attributes:
-        pool: `[pages, page_size, D]`: `Quantized`, or float32, bfloat16 or float16. For
-            `sparse_attention`, it is `[pages, page_size, G, D]`.
+        pool: `[pages, page_size, D]`: float32, bfloat16 or float16, `Quantized` for the indexer, or
+            `QuantizedLatents` for `sparse_mla`. For `sparse_attention`, it is
+            `[pages, page_size, G, D]`.
         page_table: Integers `[..., max_pages]`.
     """
 
-    pool: Quantized | jax.Array
+    pool: Quantized | QuantizedLatents | jax.Array
     page_table: jax.Array
 
     @property
@@ -52,7 +54,7 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def write_keys[Pool: (Quantized, jax.Array)](
+def write_keys[Pool: (Quantized, QuantizedLatents, jax.Array)](
     pool: Pool, keys: Pool, slots: ArrayLike, *, implementation: str | None = None
 ) -> Pool:
     """Returns `pool` with `keys` written to `slots`, in place if `jax.jit` donates the pool.
@@ -61,7 +63,7 @@ def write_keys[Pool: (Quantized, jax.Array)](
 
     Args:
         pool: `[pages, page_size, D]`, or `[pages, page_size, G, D]` for grouped heads: `Quantized`,
-            or float32, bfloat16 or float16.
+            `QuantizedLatents`, or float32, bfloat16 or float16.
         keys: `[..., D]` or `[..., G, D]`, in the pool's format.
         slots: Integers `[...]`, each `page * page_size + offset`. Those that are negative or past
             the pool are dropped. The others must differ from each other.
@@ -74,9 +76,9 @@ def write_keys[Pool: (Quantized, jax.Array)](
         TypeError: A dtype is wrong, or `keys` and `pool` differ in format.
         ValueError: A shape is wrong, or `implementation` is another name.
     """
-    pool, keys = _checked_pool("pool", pool, "D", "G, D"), checked_vectors("keys", keys, "D")
+    pool = _shaped_as_pool("pool", _in_any_format("pool", pool), "D", "G, D")
     checks.plain_jax(implementation)
-    return _written(pool, keys, checks.integers("slots", slots))
+    return _written(pool, _in_any_format("keys", keys), checks.integers("slots", slots))
 
 
 @partial(jax.jit, inline=True)
@@ -142,102 +144,84 @@ def slots_of(indices: jax.Array, table: jax.Array, page_size: int) -> jax.Array:
     return jnp.broadcast_to(slots, (*rows, indices.shape[-1]))
 
 
-def pool_to_bytes(pool: Quantized, *, implementation: str | None = None) -> jax.Array:
-    """Copies a pool into DeepGEMM's layout, uint8 `[pages, page_size, 1, bytes]`.
-
-    Despite that shape, each page holds all its values first, and then all its scales.
+def pool_to_bytes(
+    pool: Quantized | QuantizedLatents,
+    *,
+    layout: str | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Copies a pool into one array: in DeepGEMM's layout, or for latents in one of FlashMLA's.
 
     Args:
-        pool: `Quantized` `[pages, page_size, D]`, FP8 or FP4.
+        pool: `[pages, page_size, D]`: `Quantized` or `QuantizedLatents`.
+        layout: `"inline"` keeps each key's bytes together. `"split"` keeps all the values of a page
+            first, and then all its scales. The two V4.1 formats exist in both, so they need it.
+            The two V3.2 formats are inline. `"v4"` and `Quantized` pools are split.
         implementation: `"xla"` or None.
 
     Returns:
-        uint8 `[pages, page_size, 1, bytes]`. A key takes `D + 4` bytes in FP8, and
-        `D / 2 + D / 32` in FP4.
+        uint8 `[pages, page_size, 1, bytes]`. A `Quantized` key takes `D + 4` bytes in FP8, and
+        `D / 2 + D / 32` in FP4. Split latents are `[pages, page_stride]` instead, because
+        [their pages are padded](formats.md#flashmlas-cache-layouts).
 
     Raises:
-        TypeError: `pool` is not `Quantized`, or has a dtype of neither format.
-        ValueError: A shape is wrong, or `implementation` is another name.
+        TypeError: `pool` is not quantized, or has a dtype of no format.
+        ValueError: A shape or an option is wrong.
     """
-    if not isinstance(pool, Quantized):
-        raise TypeError(f"pool must be Quantized, got {type(pool).__name__}")
-    pool = _checked_pool("pool", pool, "D")
+    if not isinstance(pool, Quantized | QuantizedLatents):
+        raise TypeError(f"pool must be Quantized or QuantizedLatents, got {type(pool).__name__}")
+    pool = _shaped_as_pool("pool", _in_any_format("pool", pool), "D")
     checks.plain_jax(implementation)
-    return _to_cache(pool)
-
-
-@partial(jax.jit, inline=True)
-def _to_cache(pool: Quantized) -> jax.Array:
-    pages, page_size, _ = pool.shape
-    parts = [_as_bytes(x) for x in (pool.values, pool.scales)]
-    joined = jnp.concatenate([x.reshape(pages, math.prod(x.shape[1:])) for x in parts], axis=1)
-    return joined.reshape(pages, page_size, 1, sum(x.shape[2] for x in parts))
+    if isinstance(pool, QuantizedLatents):
+        return byte_layouts.to_flashmla(pool, layout)
+    return byte_layouts.to_deepgemm(pool, layout)
 
 
 def pool_from_bytes(
-    cache: ArrayLike, *, channels: int = 128, implementation: str | None = None
-) -> Quantized:
-    """Copies a cache in DeepGEMM's layout into a pool. It is the inverse of `pool_to_bytes`.
+    cache: ArrayLike,
+    *,
+    channels: int = 128,
+    format: str | None = None,
+    layout: str | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """Copies a cache of DeepGEMM's or FlashMLA's into a pool. It is the inverse of `pool_to_bytes`.
 
     Args:
-        cache: uint8 `[pages, page_size, 1, bytes]`. The bytes of a key tell its format: 132 for FP8
-            and 68 for FP4, at 128 channels.
-        channels: The head size `D`.
+        cache: uint8 `[pages, page_size, 1, bytes]`. Split latents may also be
+            `[pages, page_stride]`, with or without their padding.
+        channels: The head size `D` of DeepGEMM's cache. The bytes of a key then tell its format:
+            132 for FP8 and 68 for FP4, at 128 channels.
+        format: For FlashMLA's cache, the format of its `QuantizedLatents`. The bytes of a key
+            cannot tell it, since two formats take 528.
+        layout: `"inline"` or `"split"`, as for `pool_to_bytes`. The two V4.1 formats need it.
         implementation: `"xla"` or None.
 
     Returns:
-        `Quantized` `[pages, page_size, D]`, FP8 or FP4.
+        `[pages, page_size, D]`: `Quantized`, or with a `format`, `QuantizedLatents`.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
-        ValueError: The shape of `cache` fits neither format, or an option is wrong.
+        ValueError: The shape of `cache` does not fit the format, or an option is wrong.
     """
     cache = checks.array("cache", cache, [jnp.uint8])
     channels = checks.count("channels", channels, least=1)
     checks.plain_jax(implementation)
-    formats = {channels + 4: (channels, jnp.float8_e4m3fn, jnp.float32)}
-    if channels % fp4.BLOCK == 0:
-        fp4_bytes = channels // 2 + channels // fp4.BLOCK
-        formats[fp4_bytes] = (channels // 2, jnp.uint8, jnp.float8_e8m0fnu)
-    if cache.ndim != 4 or cache.shape[2] != 1 or cache.shape[3] not in formats:
-        raise ValueError(
-            f"cache must have shape [pages, page_size, 1, {' or '.join(map(str, formats))}] "
-            f"for {channels} channels, got {cache.shape}"
-        )
-    return _from_cache(cache, *formats[cache.shape[3]])
+    if format is None:
+        return byte_layouts.from_deepgemm(cache, channels, layout)
+    pool = byte_layouts.from_flashmla(cache, format, layout)
+    if channels not in (128, pool.shape[-1]):
+        raise ValueError(f"channels must be {pool.shape[-1]} for {format!r}, got {channels}")
+    return pool
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
-def _from_cache(
-    cache: jax.Array, value_bytes: int, value_dtype: Any, scale_dtype: Any
-) -> Quantized:
-    pages, page_size, _, key_bytes = cache.shape
-    cache, border = cache.reshape(pages, page_size * key_bytes), page_size * value_bytes
-    return Quantized(
-        cache[:, :border].reshape(pages, page_size, value_bytes).view(value_dtype),
-        _from_bytes(
-            cache[:, border:].reshape(pages, page_size, key_bytes - value_bytes), scale_dtype
-        ),
-    )
-
-
-def _as_bytes(x: jax.Array) -> jax.Array:
-    """Little-endian. It shifts, as a bitcast between widths cannot be exported symbolically."""
-    bits = as_bits(x)
-    parts = [bits >> 8 * place for place in range(x.dtype.itemsize)]
-    return jnp.concatenate(parts, axis=-1).astype(jnp.uint8)
-
-
-def _from_bytes(data: jax.Array, dtype: Any) -> jax.Array:
-    if dtype == jnp.float32:
-        parts = [data[..., place, None].astype(jnp.uint32) << 8 * place for place in range(4)]
-        data = parts[0] | parts[1] | parts[2] | parts[3]
-    return data.view(dtype)
-
-
-def checked_pages(name: str, keys: PagedKeys, vector: str = "D") -> PagedKeys:
+def checked_pages(
+    name: str, keys: PagedKeys, vector: str = "D", check: Callable[..., Any] = checked_vectors
+) -> PagedKeys:
+    """`check` is that of the vectors in the pool."""
     table = checks.integers(f"{name}.page_table", keys.page_table, "max_pages")
-    return PagedKeys(_checked_pool(f"{name}.pool", keys.pool, vector), table)
+    pool = check(f"{name}.pool", keys.pool, "D")
+    return PagedKeys(_shaped_as_pool(f"{name}.pool", pool, vector), table)
 
 
 def stored(keys: Any) -> Any:
@@ -285,16 +269,21 @@ def _is_explicit(x: jax.Array) -> bool:
     return bool(jax.typeof(x).sharding.mesh.explicit_axes)
 
 
-def _checked_pool(name: str, pool: Any, *vectors: str) -> Any:
+def _in_any_format(name: str, x: Any) -> Any:
+    return (checked_latents if isinstance(x, QuantizedLatents) else checked_vectors)(name, x, "D")
+
+
+def _shaped_as_pool(name: str, pool: Any, *vectors: str) -> Any:
     """`vectors` are the forms that the axes of one slot may take, such as "G, D"."""
-    pool = checked_vectors(name, pool, "D")
     if len(pool.shape) not in [3 + axes.count(",") for axes in vectors]:
         takes = " or ".join(f"[pages, page_size, {axes}]" for axes in vectors)
         raise ValueError(f"{name} must have shape {takes}, got {pool.shape}")
     return pool
 
 
-def _format(x: Quantized | jax.Array) -> str:
+def _format(x: Quantized | QuantizedLatents | jax.Array) -> str:
+    if isinstance(x, QuantizedLatents):
+        return f"QuantizedLatents of {x.format!r}"
     if isinstance(x, Quantized):
         return "FP4" if is_fp4(x) else "FP8"
     return x.dtype.name

@@ -13,7 +13,7 @@ from jax_dsa._core import checks
 from jax_dsa._core.dims import Shape
 from jax_dsa._formats import fp4
 
-_FP8_MAX = 448.0
+FP8_MAX = 448.0
 _MANTISSA_BITS = 23
 _EXPONENT_MASK = 0x7F80_0000
 
@@ -83,7 +83,7 @@ def quantize_fp8(
     """
     x = lax.stop_gradient(checks.array("x", x, checks.FLOATS, "D"))
     checks.plain_jax(implementation)
-    return _encode_fp8(x, checks.flag("power_of_two", power_of_two))
+    return encode_fp8(x, checks.flag("power_of_two", power_of_two))
 
 
 def quantize_fp4(x: ArrayLike, *, implementation: str | None = None) -> Quantized:
@@ -157,13 +157,13 @@ def product_dtype(*operands: jax.Array | Quantized) -> DTypeLike:
 
 
 @partial(jax.jit, static_argnames="power_of_two", inline=True)
-def _encode_fp8(x: jax.Array, power_of_two: bool) -> Quantized:
+def encode_fp8(x: jax.Array, power_of_two: bool) -> Quantized:
     x = x.astype(jnp.float32)
     # The cap keeps every decoded value finite.
-    scales = jnp.clip(_largest_magnitude(x), 1e-4, _FP8_MAX * 2.0**119) * (1 / _FP8_MAX)
+    scales = jnp.clip(largest_magnitude(x), 1e-4, FP8_MAX * 2.0**119) * (1 / FP8_MAX)
     if power_of_two:
         scales = _power_of_two_above(scales)
-    values = _rounded(x / scales, _FP8_MAX, mantissa_bits=3, smallest_normal=2.0**-6)
+    values = _rounded(x / scales, FP8_MAX, mantissa_bits=3, smallest_normal=2.0**-6)
     return Quantized(values.astype(jnp.float8_e4m3fn), scales)
 
 
@@ -179,7 +179,7 @@ def _decode(x: Quantized, dtype: DTypeLike) -> jax.Array:
     return (x.values.astype(jnp.float32) * x.scales).astype(dtype)
 
 
-def _largest_magnitude(x: jax.Array) -> jax.Array:
+def largest_magnitude(x: jax.Array) -> jax.Array:
     return jnp.max(jnp.where(jnp.isnan(x), 0, jnp.abs(x)), axis=-1, keepdims=True, initial=0)
 
 
@@ -190,6 +190,11 @@ def _power_of_two_above(x: jax.Array) -> jax.Array:
 def _rounded(x: jax.Array, largest: float, mantissa_bits: int, smallest_normal: float) -> jax.Array:
     """Rounds in float32: XLA may round twice in a narrowing cast, or skip one that is undone."""
     x = jnp.clip(x, -largest, largest)
-    binade = jnp.maximum((x.view(jnp.int32) & _EXPONENT_MASK).view(jnp.float32), smallest_normal)
-    step = binade * 2.0**-mantissa_bits
+    step = spacing(x, mantissa_bits, smallest_normal)
     return jnp.round(x / step) * step
+
+
+def spacing(x: jax.Array, mantissa_bits: int, smallest_normal: float) -> jax.Array:
+    """The distance between the two numbers of a narrow float type that lie around float32 `x`."""
+    binade = jnp.maximum((x.view(jnp.int32) & _EXPONENT_MASK).view(jnp.float32), smallest_normal)
+    return binade * 2.0**-mantissa_bits

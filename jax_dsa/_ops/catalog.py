@@ -3,6 +3,7 @@
 from jax_dsa._ops.attention import routes as attention
 from jax_dsa._ops.indexer import routes as indexer
 from jax_dsa._ops.indexer_loss import routes as indexer_loss
+from jax_dsa._ops.key_sets import routes as key_sets
 from jax_dsa._ops.moe_gate import routes as moe_gate
 from jax_dsa._ops.top_k import routes as top_k
 
@@ -16,6 +17,8 @@ OPS = (
     attention.MLA_BACKWARD,
     attention.MLA_WINDOWS,
     attention.MLA_WINDOWS_BACKWARD,
+    key_sets.KEY_SETS,
+    key_sets.KEY_SETS_BACKWARD,
     attention.GROUPED,
     attention.GROUPED_BACKWARD,
     attention.GROUPED_WINDOWS,

@@ -29,6 +29,8 @@ def call_folded(run: Callable[[Arrays], Arrays], signature: Signature, operands:
             return x
         if signature.is_shared(name):
             core = x.shape[len(batch) :]
+            if name in signature.uncopied and math.prod(x.shape[: len(batch)]) == 1:
+                return x.reshape(1, *core)
             return jnp.broadcast_to(x, (*shared_batch, *core)).reshape(entries, *core)
         core = x.shape[len(row_shape) :]
         x = jnp.broadcast_to(x, (*row_shape, *core))

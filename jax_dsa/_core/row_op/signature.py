@@ -33,6 +33,8 @@ class Signature:
         split: The axes, beside the batch axes, along which devices can work on their own.
         unbatched: Operands that have no batch axes, such as a pool of pages, and results that are
             sums over the whole batch, such as its gradient.
+        uncopied: Shared operands that routes get with one batch entry if all entries share them,
+            even though another shared operand varies.
     """
 
     operands: Mapping[str, str]
@@ -40,6 +42,7 @@ class Signature:
     dtypes: Callable[..., Mapping[str, DTypeLike]]
     split: tuple[str, ...] = (ROWS,)
     unbatched: tuple[str, ...] = ()
+    uncopied: tuple[str, ...] = ()
 
     def axes(self, name: str, *, result: bool = False) -> list[str]:
         return (self.results if result else self.operands)[name].split()

@@ -1,5 +1,6 @@
 """The public `sparse_mla` and `sparse_attention`, and their checks."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,23 +12,27 @@ from jax.typing import ArrayLike
 from jax_dsa._core import checks
 from jax_dsa._core.row_op import RowOp
 from jax_dsa._formats import windows
+from jax_dsa._formats.key_sets import KeySet
+from jax_dsa._formats.latents import QuantizedLatents
 from jax_dsa._formats.pages import PagedKeys, slots_of, stored
 from jax_dsa._formats.slots import merge_batch
 from jax_dsa._ops.attention.arguments import (
     checked_indices,
-    checked_scale,
+    checked_options,
+    checked_sinks,
     floats,
     in_groups,
     keys_like_q,
 )
 from jax_dsa._ops.attention.routes import GROUPED, GROUPED_WINDOWS, MLA, MLA_WINDOWS
+from jax_dsa._ops.key_sets.api import attend_to_sets, sets_in
 
 type OutAndLse = tuple[jax.Array, jax.Array]
 
 
 def sparse_mla(
     q: ArrayLike,
-    kv: ArrayLike | PagedKeys,
+    kv: ArrayLike | QuantizedLatents | PagedKeys | Sequence[KeySet],
     indices: ArrayLike | None = None,
     *,
     value_dim: int,
@@ -44,8 +49,10 @@ def sparse_mla(
 
     Args:
         q: `[..., T, H, D]`: float32, bfloat16 or float16. No kernel takes float32.
-        kv: `[..., N, D]`, of the same dtype, or `PagedKeys` of it. Its batch axes broadcast with
-            no copy. Indices and windows count positions in a sequence, also with pages.
+        kv: `[..., N, D]`, of the same dtype or as `QuantizedLatents`, or `PagedKeys` of either. Its
+            batch axes broadcast with no copy. Indices and windows count positions in a sequence,
+            also with pages. It may also be a list of `KeySet`, whose keys all share one softmax.
+            Each set then has its own `indices`, `starts` and `ends`.
         indices: Integers `[..., T, k]`. One that is negative or at least `N` means no key, anywhere
             in a row. A repeated one counts each time. With None, each query attends to its whole
             window.
@@ -71,24 +78,23 @@ def sparse_mla(
         RuntimeError: The named implementation is not installed.
     """
     q = floats("q", q, "T, H, D")
-    kv = keys_like_q("kv", kv, "N, D", q)
+    sets = sets_in(kv, indices, starts, ends)
+    kv = kv if sets else keys_like_q("kv", kv, "N, D", q)
     if checks.count("value_dim", value_dim, least=1) > q.shape[-1]:
         raise ValueError(f"value_dim must be at most kv's {q.shape[-1]} channels, got {value_dim}")
-    return _attend(
-        (MLA, MLA_WINDOWS),
-        q,
-        {"kv": _as_one_group(kv)},
-        indices,
-        starts,
-        ends,
-        sinks=sinks,
-        value_dim=int(value_dim),
-        scale=scale,
-        return_lse=return_lse,
-        deterministic=deterministic,
-        memory_budget=memory_budget,
-        implementation=implementation,
-    )
+    options = {
+        "sinks": sinks,
+        "value_dim": int(value_dim),
+        "scale": scale,
+        "return_lse": return_lse,
+        "deterministic": deterministic,
+        "memory_budget": memory_budget,
+        "implementation": implementation,
+    }
+    if sets:
+        return attend_to_sets(q, sets, **options)
+    stores = {"kv": _as_one_group(kv)}
+    return _attend((MLA, MLA_WINDOWS), q, stores, indices, starts, ends, **options)
 
 
 def sparse_attention(
@@ -170,15 +176,12 @@ def _attend(
     ends: Any,
     *,
     sinks: Any,
-    scale: Any,
     return_lse: Any,
-    deterministic: Any,
-    memory_budget: Any,
-    **settings: Any,
+    **options: Any,
 ) -> jax.Array | OutAndLse:
     """`ops` take indices and windows. `stores` holds the keys and any values, by argument name."""
     keys, values = next(iter(stores.values())), stores.get("v")
-    (queries, heads, channels), groups = q.shape[-3:], keys.shape[-2]
+    (queries, heads), groups = q.shape[-3:-1], keys.shape[-2]
     batches = {"q": q.shape[:-3]} | {name: x.shape[:-3] for name, x in stores.items()}
     if indices is not None:
         indices = checked_indices(indices, queries)
@@ -191,18 +194,8 @@ def _attend(
         op, operands = ops[1], _over_windows(keys, values) | {"starts": starts, "ends": ends}
     else:
         op, operands = ops[0], _over_indices(keys, values, indices, starts, ends)
-    if sinks is not None:
-        sinks = checks.array("sinks", sinks, checks.FLOATS)
-        if sinks.shape != (heads,):
-            raise ValueError(f"sinks must have shape ({heads},), one a head, got {sinks.shape}")
-        sinks = in_groups(sinks.astype(jnp.float32)[None, :, None], groups)[..., 0]
-    results = op(
-        operands | {"q": in_groups(q, groups), "sinks": sinks},
-        scale=checked_scale(scale, channels),
-        deterministic=checks.flag("deterministic", deterministic),
-        memory_budget=checks.memory_budget(memory_budget),
-        **settings,
-    )
+    operands |= {"q": in_groups(q, groups), "sinks": checked_sinks(sinks, heads, groups)}
+    results = op(operands, **checked_options(q, **options))
     out = jax.lax.collapse(results["out"], -3, -1)
     if isinstance(values, PagedKeys) and values.page_table is not keys.page_table:
         out = _nan_where_tables_differ(out, keys.page_table, values.page_table)

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_dsa._core import checks
 from jax_dsa._core.dims import Dim, is_symbolic_dim
-from jax_dsa._formats.pages import PagedKeys, checked_pages
+from jax_dsa._formats.latents import QuantizedLatents, checked_latents
+from jax_dsa._formats.pages import PagedKeys, checked_pages, stored
 from jax_dsa._formats.quantized import Quantized
 
 
@@ -16,14 +18,32 @@ def keys_like_q(name: str, x: Any, axes: str, q: jax.Array) -> Any:
         return like_q(name, x, axes, q)
     x = checked_pages(name, x, axes.removeprefix("N, "))
     like_q(f"{name}.pool", x.pool, axes, q)
-    _check_count(name, x.page_table.shape[-1] * x.pool.shape[1])
-    _check_count(f"{name}.pool", x.pool.shape[0] * x.pool.shape[1])
+    _check_page_counts(name, x)
+    return x
+
+
+def latents_like_q(name: str, x: Any, q: jax.Array) -> Any:
+    """`keys_like_q` for latents, which may be quantized."""
+    if not isinstance(stored(x), QuantizedLatents):
+        return keys_like_q(name, x, "N, D", q)
+    if isinstance(x, PagedKeys):
+        x = checked_pages(name, x, check=checked_latents)
+        _check_page_counts(name, x)
+    else:
+        x = checked_latents(name, x, "N, D")
+        _check_count(name, x.shape[-2])
+    if x.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"{name} must have q's {q.shape[-1]} channels, "
+            f"got {x.shape[-1]} in the format {stored(x).format!r}"
+        )
     return x
 
 
 def floats(name: str, x: Any, axes: str) -> jax.Array:
-    if isinstance(x, Quantized):
-        raise TypeError(f"{name} must be a float array, got Quantized: pass {name}.dequantize()")
+    if isinstance(x, Quantized | QuantizedLatents):
+        kind = type(x).__name__
+        raise TypeError(f"{name} must be a float array, got {kind}: pass {name}.dequantize()")
     return checks.array(name, x, checks.FLOATS, axes)
 
 
@@ -41,16 +61,41 @@ def like_q(name: str, x: Any, axes: str, q: jax.Array) -> jax.Array:
     return x
 
 
+def _check_page_counts(name: str, x: PagedKeys) -> None:
+    _check_count(name, x.page_table.shape[-1] * x.pool.shape[1])
+    _check_count(f"{name}.pool", x.pool.shape[0] * x.pool.shape[1])
+
+
 def _check_count(name: str, keys: Dim) -> None:
     if not is_symbolic_dim(keys) and keys >= 2**31:
         raise ValueError(f"{name} must have fewer than 2**31 keys, got {keys}")
 
 
-def checked_indices(indices: Any, queries: Dim) -> jax.Array:
-    indices = checks.integers("indices", indices, "T, k")
+def checked_indices(indices: Any, queries: Dim, name: str = "indices") -> jax.Array:
+    indices = checks.integers(name, indices, "T, k")
     if indices.shape[-2] != queries:
-        raise ValueError(f"indices must have a row for q's {queries} queries, got {indices.shape}")
+        raise ValueError(f"{name} must have a row for q's {queries} queries, got {indices.shape}")
     return indices
+
+
+def checked_sinks(sinks: Any, heads: Dim, groups: Dim) -> jax.Array | None:
+    """Returns float32 `[1, G, H / G]`, which all queries share."""
+    if sinks is None:
+        return None
+    sinks = checks.array("sinks", sinks, checks.FLOATS)
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks must have shape ({heads},), one a head, got {sinks.shape}")
+    return in_groups(sinks.astype(jnp.float32)[None, :, None], groups)[..., 0]
+
+
+def checked_options(
+    q: jax.Array, *, scale: Any, deterministic: Any, memory_budget: Any, **others: Any
+) -> dict[str, Any]:
+    return others | {
+        "scale": checked_scale(scale, q.shape[-1]),
+        "deterministic": checks.flag("deterministic", deterministic),
+        "memory_budget": checks.memory_budget(memory_budget),
+    }
 
 
 def checked_scale(scale: Any, channels: Dim) -> float:

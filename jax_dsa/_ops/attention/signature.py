@@ -12,7 +12,7 @@ from jax_dsa._formats.key_table import KeyTable
 
 _OPERANDS = {"q": "t g h d", "keys": "n g d", "values": "n g v", "sinks": "t g h"}
 _POOLS = {"keys_pool": "pages page_size g d", "values_pool": "pages page_size g v"}
-_RESULTS = {"out": "t g h value_dim", "lse": "t g h"}
+RESULTS = {"out": "t g h value_dim", "lse": "t g h"}
 
 
 def over_indices(
@@ -32,15 +32,16 @@ def over_windows(
     return op, _differentiated(op, backward, *_POOLS)
 
 
-def _signature(operands: Mapping[str, str], unbatched: tuple[str, ...] = ()) -> Signature:
-    def dtypes(q: Any, **_: Any) -> dict[str, Any]:
-        return {"out": q.dtype, "lse": jnp.float32}
+def result_dtypes(q: Any, **_: Any) -> dict[str, Any]:
+    return {"out": q.dtype, "lse": jnp.float32}
 
-    return Signature({**_OPERANDS, **operands}, _RESULTS, dtypes, ("t", "g", "h"), unbatched)
+
+def _signature(operands: Mapping[str, str], unbatched: tuple[str, ...] = ()) -> Signature:
+    return Signature({**_OPERANDS, **operands}, RESULTS, result_dtypes, ("t", "g", "h"), unbatched)
 
 
 def _differentiated(op: RowOp, backward: Sequence[Route], *more_operands: str) -> RowOp:
-    operands, results = (*_OPERANDS, *more_operands), tuple(_RESULTS)
+    operands, results = (*_OPERANDS, *more_operands), tuple(RESULTS)
     return define_derivatives(
         op, operands=operands, results=results, saved=results, backward=backward
     )
