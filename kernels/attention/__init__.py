@@ -26,13 +26,16 @@ def forward_refusal(
     *, q: jax.Array, values: jax.Array | None, value_dim: int, **call: Any
 ) -> str | None:
     """bfloat16 or float16, with values of up to 512 channels and up to 512 more in a key."""
-    if reason := backward_refusal(q=q, value_dim=value_dim, **call):
-        return reason
-    value_tile, key_tile = channel_tiles(q.shape[-1], value_dim, is_latent=values is None)
+    reason = backward_refusal(q=q, value_dim=value_dim, **call)
+    return reason or unfit_channels(q.shape[-1], value_dim, is_latent=values is None)
+
+
+def unfit_channels(channels: int, value_dim: int, is_latent: bool) -> str | None:
+    value_tile, key_tile = channel_tiles(channels, value_dim, is_latent)
     if value_tile + key_tile > WIDEST or value_tile > WIDEST // 2:
         return (
             f"it takes {WIDEST // 2} channels in a value and as many more in a key, "
-            f"got {value_dim} and {q.shape[-1]}"
+            f"got {value_dim} and {channels}"
         )
     return None
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_dsa
-from jax_dsa import Candidates, PagedKeys, kernels
+from jax_dsa import Candidates, KeySet, PagedKeys, kernels
 from jax_dsa._core import gpu
 
 pytestmark = pytest.mark.architectures
@@ -68,6 +68,21 @@ def attention(channels, value_dim, is_latent, **options):
     return jax.grad(total, (0, 1, 2)), *operands, array(1, 16384, dtype=jnp.int32)
 
 
+def key_sets(channels, *formats):
+    def attend(q, pools, table, indices):
+        window, chosen = (PagedKeys(pool, table) for pool in pools)
+        sets = [KeySet(window, starts=9, ends=99), KeySet(chosen, indices)]
+        return jax_dsa.sparse_mla(q, sets, value_dim=min(channels, 512), **TRITON)
+
+    pool = array(99, 64, channels)
+    pools = [
+        jax.eval_shape(partial(jax_dsa.quantize_latents, format=format), pool) if format else pool
+        for format in formats
+    ]
+    integers = array(99, dtype=jnp.int32), array(256, 2048, dtype=jnp.int32)
+    return attend, array(256, 128, channels), pools, *integers
+
+
 def shared_keys(channels, has_indices, **options):
     def total(q, k, v, indices):
         return jax_dsa.sparse_attention(q, k, v, indices, ends=99, **TRITON, **options).sum()
@@ -106,6 +121,8 @@ def largest_calls(capability):
         yield from (paged_scores("fp8", "fp8"), paged_scores("fp4", "fp4", queries=128))
     yield from (attention(1024, 512, True), attention(768, 512, True), attention(256, 256, True))
     yield from (attention(512, 512, False), attention(128, 128, False))
+    yield from (key_sets(576, None, "v3.2"), key_sets(512, "v4", "v4.1_fp4"))
+    yield from (key_sets(channels, None, None) for channels in (256, 768, 1024))
     yield from (shared_keys(size, sparse) for size in (128, 256) for sparse in (False, True))
     yield attention(1024, 512, True, deterministic=True)
     yield shared_keys(128, True, deterministic=True)

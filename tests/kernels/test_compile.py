@@ -76,6 +76,20 @@ def test_attention_and_the_loss_both_ways(queries, is_latent):
     )
 
 
+def test_key_sets_of_symbolic_sizes():
+    def attend(q, recent, entries, indices):
+        sets = [
+            jax_dsa.KeySet(jax_dsa.quantize_latents(recent, "v4.1"), ends=9),
+            jax_dsa.KeySet(jax_dsa.quantize_latents(entries, "v3.2_no_rope"), indices),
+        ]
+        return jax_dsa.sparse_mla(q, sets, value_dim=512, implementation="triton")
+
+    b, t, n, m = export.symbolic_shape("b, t, n, m")
+    shapes = (b, t, 16, 512), (b, n, 512), (m, 512)
+    floats = [jax.ShapeDtypeStruct(shape, jnp.float16) for shape in shapes]
+    assert_compiles(attend, *floats, jax.ShapeDtypeStruct((b, t, 70), jnp.int32))
+
+
 def test_a_kernel_must_declare_its_buffers_in_the_order_that_they_arrive():
     from jax_dsa.kernels.common.launch import launch
 

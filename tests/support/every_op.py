@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_dsa as dsa
-from jax_dsa import PagedKeys, quantize_fp4, quantize_fp8
+from jax_dsa import KeySet, PagedKeys, quantize_fp4, quantize_fp8, quantize_latents
 
 # The axes of each operand. Letters can be sharded or symbolic.
 FLOATS = {
@@ -45,6 +45,15 @@ DIFFERENTIABLE = {
     "mla_windows": lambda q, pool, table, ends, sinks: dsa.sparse_mla(
         q, PagedKeys(pool[..., :16], table), value_dim=8, ends=ends, sinks=sinks
     ),
+    "key_sets": lambda q, kv, pool, table, chosen, ends, sinks: dsa.sparse_mla(
+        q,
+        [KeySet(kv, starts=ends - 4, ends=ends), KeySet(PagedKeys(pool[..., :16], table), chosen)],
+        value_dim=8,
+        sinks=sinks,
+    ),
+    "latents": lambda q, kv, chosen: dsa.sparse_mla(
+        widened(q), quantize_latents(widened(kv), "v4.1_fp4"), chosen, value_dim=8
+    ),
     "windows": lambda q, k, ends: dsa.sparse_attention(q, k, k, starts=ends - 4, ends=ends),
     "loss": lambda iq, keys, w, q, k, chosen: dsa.indexer_loss(iq, keys, w, q, k, chosen, **BIG),
     "dense_loss": lambda iq, keys, w, q, k, ends: dsa.indexer_loss(iq, keys, w, q, k, ends=ends),
@@ -70,8 +79,19 @@ FORWARD_ONLY = {
         dsa.pool_from_bytes(dsa.pool_to_bytes(quantize(pool)), channels=64).dequantize()
         for quantize in (quantize_fp8, quantize_fp4)
     ],
+    "latent_bytes": lambda pool, new, slots: dsa.pool_from_bytes(
+        dsa.pool_to_bytes(
+            dsa.write_keys(*(quantize_latents(widened(x), "v4") for x in (pool, new)), slots)
+        ),
+        format="v4",
+    ).dequantize(),
 }
 CALLS = [*DIFFERENTIABLE, *FORWARD_ONLY]
+
+
+def widened(x):
+    """To the 512 channels of quantized latents."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 512 - x.shape[-1])])
 
 
 def call(name):

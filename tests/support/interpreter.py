@@ -130,13 +130,20 @@ def _mend_loop_bounds():
 def _count_loops_in_tensors():
     """A compiled `range` counts in tensors, and the interpreter's in Python's integers."""
 
-    def counted(*bounds):
+    def counted(*bounds, **_):
         if not any(isinstance(bound, tl.tensor) for bound in bounds):
             return range(*bounds)  # The launchers in the same module use it too.
         return (tl.full([], count, tl.int32) for count in range(*bounds))
 
     for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name).range = counted
+    patch = interpreter._patch_lang_core
+
+    def mended(lang, scope):
+        patch(lang, scope)
+        scope.set_attr(lang, "range", counted)
+
+    interpreter._patch_lang_core = mended
 
 
 def _mend_comparisons(builder):

@@ -2,14 +2,16 @@
 
 import functools
 
-from jax_dsa._core.routes import reference_route
+from jax_dsa._core.routes import Route, reference_route
 from jax_dsa._core.row_op import RowOp
 from jax_dsa._core.targets import ANYWHERE, HOPPER, NVIDIA
 from jax_dsa._ops.key_sets import reference
 from jax_dsa._ops.key_sets.backward import set_by_set
 from jax_dsa._ops.key_sets.signature import over_sets
+from jax_dsa.kernels import key_sets as triton
 
 _FORWARD = [
+    Route("triton", "triton", NVIDIA, triton.forward, triton.refusal),
     reference_route(reference.attention),
 ]
 _BACKWARD = [
