@@ -88,7 +88,8 @@ def quantize_latents(
     checks.plain_jax(implementation)
     if x.shape[-1] != channels:
         raise ValueError(f"x must have shape [..., {channels}] for {format!r}, got {x.shape}")
-    return QuantizedLatents(*encode(x, FORMATS[format]), format)
+    values, scales = encode(x, FORMATS[format])
+    return QuantizedLatents(values, scales, format)
 
 
 def rounded(x: jax.Array, format: str, rotary_dim: int) -> jax.Array:

@@ -52,7 +52,8 @@ def attention(
     tasks = entries * queries * ceil_div(heads, tiles.HEADS)
     splits = _splits(sets, tasks, tiles.workers)
     inputs = {"q": q, "sinks": sinks if splits == 1 else None}
-    sizes, constants = {"tasks": tasks * splits, "queries": queries}, {}
+    sizes = {"tasks": tasks * splits, "queries": queries}
+    constants: dict[str, Any] = {}
     for number in range(MOST_SETS):
         each = sets[number] if number < len(sets) else None
         inputs |= {f"{name}{number}": getattr(each, name, None) for name in _ARRAYS}

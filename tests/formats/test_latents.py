@@ -42,7 +42,6 @@ def around(x):
 
 
 @formats
-@pytest.mark.quick
 def test_the_bytes_at_every_magnitude(implementation, format):
     x = normal(format, ROWS) * np.logspace(-7, 7, ROWS, dtype=np.float32)[:, None]
     x[1::2] = x[1::2].astype(jnp.bfloat16)  # Those often lie on a tie.

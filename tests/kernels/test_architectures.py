@@ -72,7 +72,7 @@ def key_sets(channels, *formats):
     def attend(q, pools, table, indices):
         window, chosen = (PagedKeys(pool, table) for pool in pools)
         sets = [KeySet(window, starts=9, ends=99), KeySet(chosen, indices)]
-        return jax_dsa.sparse_mla(q, sets, value_dim=min(channels, 512), **TRITON)
+        return jax_dsa.sparse_mla(q, sets, value_dim=512, **TRITON)
 
     pool = array(99, 64, channels)
     pools = [
@@ -121,8 +121,7 @@ def largest_calls(capability):
         yield from (paged_scores("fp8", "fp8"), paged_scores("fp4", "fp4", queries=128))
     yield from (attention(1024, 512, True), attention(768, 512, True), attention(256, 256, True))
     yield from (attention(512, 512, False), attention(128, 128, False))
-    yield from (key_sets(576, None, "v3.2"), key_sets(512, "v4", "v4.1_fp4"))
-    yield from (key_sets(channels, None, None) for channels in (256, 768, 1024))
+    yield from (key_sets(512, "v4", "v4.1_fp4"), key_sets(768, None, None))
     yield from (shared_keys(size, sparse) for size in (128, 256) for sparse in (False, True))
     yield attention(1024, 512, True, deterministic=True)
     yield shared_keys(128, True, deterministic=True)

@@ -4,7 +4,7 @@ Given the `lse` of the whole softmax, a set's gradients do not depend on the oth
 set goes through the backward routes of a single pool.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,17 @@ from jax_dsa._ops.attention.reference import head_terms
 from jax_dsa._ops.attention.routes import MLA_BACKWARD, MLA_WINDOWS_BACKWARD
 from jax_dsa._ops.key_sets.reference import query_gradient, rows_named
 
+type RunOp = Callable[..., Mapping[str, jax.Array]]
+
 _ROWS = "q", "sinks", "out", "lse", "d_out", "d_lse"
 
 
 def set_by_set(name: str, implementation: str, targets: Targets) -> Route:
-    return Route(name, implementation, targets, partial(_backward, implementation, targets), _takes)
+    def run_op(op: RowOp, operands: Mapping[str, Any], **options: Any) -> Mapping[str, jax.Array]:
+        target = Target.on(targets.platform or targets.description)
+        return run_first_fit(op.name, op.routes, implementation, target, operands, options)
+
+    return Route(name, implementation, targets, partial(_backward, run_op), _takes)
 
 
 def _takes(**_: Any) -> None:
@@ -35,58 +41,40 @@ def _takes(**_: Any) -> None:
 
 
 def _backward(
-    implementation: str,
-    targets: Targets,
-    *,
-    sets: Sequence[FoldedSet],
-    wanted: frozenset[str],
-    **options: Any,
+    run_op: RunOp, *, sets: Sequence[FoldedSet], wanted: frozenset[str], **options: Any
 ) -> Arrays:
     rows = {name: options.pop(name) for name in _ROWS}
     kept, d_common, d_sinks = head_terms(*(rows[name] for name in _ROWS[1:]))
     results, d_q_parts = {"d_sinks": d_sinks}, []
-
-    def run(op: RowOp, operands: dict[str, Any], wanted: set[str]) -> Any:
-        target = Target.on(targets.platform or str(targets))
-        settings = options | {"wanted": frozenset(wanted)}
-        return run_first_fit(op.name, op.routes, implementation, target, operands, settings)
-
     for number, keys in enumerate(sets):
         name = f"d_keys{number}" if keys.page_table is None else f"d_pool{number}"
         if keys.format is not None or wanted.isdisjoint({"d_q", name}):
             continue
-        op, operands, own_name = _as_one_pool(keys, rows)
-        parts = run(
-            op, operands, {own for x, own in (("d_q", "d_q"), (name, own_name)) if x in wanted}
-        )
+        op, operands, name_there = _as_one_pool(keys, rows)
+        wanted_there = wanted & {"d_q"} | ({name_there} if name in wanted else set())
+        parts = run_op(op, operands, wanted=wanted_there, **options)
         if name in wanted:
-            results[name] = parts[own_name].reshape(keys.values.shape)
+            results[name] = parts[name_there].reshape(keys.values.shape)
         if "d_q" in wanted:
             d_q_parts.append(parts["d_q"].reshape(rows["q"].shape))
 
     if "d_q" not in wanted:
         return results
     if quantized := [keys for keys in sets if keys.format is not None]:
-        terms = {name: rows[name] for name in ("q", "d_out", "lse")}
-        settings = {name: options[name] for name in ("scale", "memory_budget")}
-        d_q_parts.append(
-            query_gradient(quantized, kept=kept, d_common=d_common, **terms, **settings)
-        )
+        terms = {x: rows[x] for x in ("q", "d_out", "lse")} | {"kept": kept, "d_common": d_common}
+        scale, budget = options["scale"], options["memory_budget"]
+        d_q_parts.append(query_gradient(quantized, scale=scale, memory_budget=budget, **terms))
     d_q = jnp.asarray(sum(part.astype(jnp.float32) for part in d_q_parts), rows["q"].dtype)
     return results | {"d_q": d_q}
 
 
 def _as_one_pool(keys: FoldedSet, rows: dict[str, Any]) -> tuple[RowOp, dict[str, Any], str]:
     """The backward op that takes a plain set, its operands, and its name for the keys' gradient."""
-    table = keys.table
     if keys.indices is None:
-        operands = rows | {"table": table, "starts": keys.starts, "ends": keys.ends}
-        return (
-            MLA_WINDOWS_BACKWARD,
-            operands,
-            "d_keys" if keys.page_table is None else "d_keys_pool",
-        )
+        operands = rows | {"table": keys.table, "starts": keys.starts, "ends": keys.ends}
+        name = "d_keys" if keys.page_table is None else "d_keys_pool"
+        return MLA_WINDOWS_BACKWARD, operands, name
     every_entry = Span(jnp.int32(0), keys.indices.shape[0], 0)
     indices = rows_named(keys, every_entry, keys.indices, keys.starts, keys.ends)
-    operands = rows | {"indices": indices, "keys": table.keys, "values": None}
+    operands = rows | {"indices": indices, "keys": keys.table.keys, "values": None}
     return MLA_BACKWARD, jax.tree.map(lambda x: merge_batch(x)[None], operands), "d_keys"
