@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_dsa._core.chunks import Span
-from jax_dsa._core.routes import Route, run_first_fit
+from jax_dsa._core.routes import Route, no_refusal, run_first_fit
 from jax_dsa._core.row_op import RowOp
 from jax_dsa._core.targets import Target, Targets
 from jax_dsa._formats.key_sets import FoldedSet
@@ -31,7 +31,8 @@ def set_by_set(name: str, implementation: str, targets: Targets) -> Route:
         target = Target.on(targets.platform or targets.description)
         return run_first_fit(op.name, op.routes, implementation, target, operands, options)
 
-    return Route(name, implementation, targets, partial(_backward, run_op), _takes)
+    takes = no_refusal if implementation == "xla" else _takes
+    return Route(name, implementation, targets, partial(_backward, run_op), takes)
 
 
 def _takes(**_: Any) -> None:
