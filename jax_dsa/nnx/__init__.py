@@ -14,16 +14,28 @@ from jax_dsa._moved import keep_old_modules_of
 from jax_dsa.nnx._checkpoints.load_config import load_config
 from jax_dsa.nnx._checkpoints.load_weights import load_weights
 from jax_dsa.nnx._layers.attention import AttentionResult, SparseAttention
-from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig, LayerConfig, RouterConfig
-from jax_dsa.nnx._layers.indexer import Indexer, Selection
+from jax_dsa.nnx._layers.compressed_attention import CompressedAttention, CompressedAttentionResult
+from jax_dsa.nnx._layers.config import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    IndexerConfig,
+    LayerConfig,
+    RouterConfig,
+)
+from jax_dsa.nnx._layers.indexer import Indexer
+from jax_dsa.nnx._layers.indexer_steps import Selection
 from jax_dsa.nnx._layers.presets import PRESETS
 from jax_dsa.nnx._layers.rope import Rope, Yarn
 from jax_dsa.nnx._layers.router import Router
+from jax_dsa.nnx._layers.shared import SharedKeys
 
 __all__ = [
     "PRESETS",
     "AttentionConfig",
     "AttentionResult",
+    "CompressedAttention",
+    "CompressedAttentionConfig",
+    "CompressedAttentionResult",
     "Indexer",
     "IndexerConfig",
     "LayerConfig",
@@ -31,6 +43,7 @@ __all__ = [
     "Router",
     "RouterConfig",
     "Selection",
+    "SharedKeys",
     "SparseAttention",
     "Yarn",
     "load_config",

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 import pytest
 
-from jax_dsa.nnx import PRESETS, SparseAttention, Yarn, load_config
+from jax_dsa.nnx import PRESETS, RouterConfig, SparseAttention, Yarn, load_config
 from tests.nnx.test_checkpoints import V32
 from tests.support import layers
 from tests.support.layers import assert_close, build, call, normal
@@ -46,6 +46,30 @@ V4 = {
     "num_experts_per_tok": 6,
     "routed_scaling_factor": 1.5,
 }
+V41_TEXT = {name: x for name, x in V4.items() if name != "num_hash_layers"} | {
+    "model_type": "deepseek_v41_text",
+    "num_hidden_layers": 40,
+    "num_nextn_predict_layers": 3,
+    "hidden_size": 5120,
+    "q_lora_rank": 1280,
+    "rms_norm_eps": 1e-20,
+    "rope_scaling": {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 65_536},
+    "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "candidate_source_layer_id": 20,
+    "candidate_topk_blocks": 2048,
+    "candidate_block_size": 8,
+    "index_n_heads": 32,
+    "n_routed_experts": 384,
+    "dspark_n_routed_experts": 128,
+    "dspark_num_experts_per_tok": 3,
+}
+V41 = {
+    "model_type": "deepseek_v41",
+    "text_config": V41_TEXT,
+    "vision_config": {"hidden_size": 1024, "num_hidden_layers": 32},
+}
 YARN = {"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 32}
 
 
@@ -62,6 +86,42 @@ def load(tmp_path):
 def test_published_settings_give_the_presets(load):
     assert load(GLM) == PRESETS["glm-5"]
     assert load(V4) == load(V4 | {"model_type": "deepseek_ref"}) == PRESETS["deepseek-v4-flash"]
+    assert load(V41, 20) == load(V41_TEXT, 20) == PRESETS["deepseek-v4.1-flash"]
+    assert load(V4 | {"sliding_window": 64}) != PRESETS["deepseek-v4-flash"]
+
+
+def test_what_each_layer_of_v41_makes_and_takes(load):
+    configs = [load(V41, layer) for layer in range(43)]
+
+    def layers_with(field, value):
+        part, name = field.split(".")
+        found = [getattr(getattr(config, part), name, None) for config in configs]
+        return [layer for layer, own in enumerate(found) if own == value]
+
+    window_alone = [0, 1, 40, 41, 42]
+    assert layers_with("compressed_attention.compression", 0) == window_alone
+    assert set(layers_with("compressed_attention.borrows_entries", False)) == {
+        *window_alone,
+        *(2, 8, 14, 20),
+    }
+    assert layers_with("indexer.key_source", "entries") == [2, 8, 14, 20]
+    assert layers_with("indexer.candidate_blocks", 2048) == [20]
+    assert layers_with("indexer.key_source", "shared") == [24, 28, 32, 36]
+    assert layers_with("indexer.uses_candidates", True) == [24, 28, 32, 36]
+    assert configs[0].router == RouterConfig(hidden_size=5120, experts=384, k=6, scale=1.5)
+    assert (configs[40].router.experts, configs[40].router.k) == (128, 3)
+    assert not load(V41_TEXT | {"candidate_source_layer_id": -1}, 24).indexer.uses_candidates
+
+
+def test_draft_layers_load_by_their_number(load):
+    lists = {"indexer_types": ["full"] + ["shared"] * 7, "mlp_layer_types": ["dense"] * 8}
+    glm = GLM | lists | {"num_hidden_layers": 8, "num_nextn_predict_layers": 1}
+    assert load(glm, 8) == PRESETS["glm-5"]
+    with pytest.raises(ValueError, match="below the model's 8 layers and 1 for drafts, got 9"):
+        load(glm, 9)
+    v4, window_alone = V4 | {"num_nextn_predict_layers": 1}, load(V4 | {"num_hash_layers": 0}, 0)
+    assert load(v4, 8) == window_alone
+    assert load(v4 | {"compress_ratios": V4["compress_ratios"] + [0] * 3}, 10) == window_alone
 
 
 BOTH = GLM | {"rope_scaling": YARN | {"rope_theta": 5e5}}
@@ -140,6 +200,17 @@ REFUSED = [
     (V32 | {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
     (V4 | {"compress_rate_csa": 1}, "compressed_sparse_attention must be at least 2"),
     (V4 | {"routed_scaling_factor": None}, "lacks 'routed_scaling_factor'"),
+    (V4 | {"o_groups": 3}, "groups must divide"),
+    (V41_TEXT | {"gate_temp": 2}, "gate_temp must be 1"),
+    (V41_TEXT | {"kv_source_layer_ids": [8]}, "kv_source_layer_ids must give layer 4"),
+    (V41_TEXT | {"kv_source_layer_ids": [4]}, "index_source_layer_ids must hold layer 4"),
+    (V41_TEXT | {"compress_ratios": [0, 0, 2, 2, 1]}, "kv_source_layer_ids must give layer 4"),
+    (V41_TEXT | {"compress_ratios": [0] * 5, "index_source_layer_ids": [4]}, "must be above 0"),
+    (
+        V41_TEXT | {"index_source_layer_ids": [2, 4], "candidate_source_layer_id": 3},
+        "candidate_source_layer_id must give layer 4",
+    ),
+    (V41 | {"text_config": V41_TEXT | {"sliding_window": "128"}}, "sliding_window must be"),
     ({"dim": 7168, "n_layers": 61}, "DeepSeek's own inference code"),
 ]
 

@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 from jax_dsa.nnx import (
     PRESETS,
+    CompressedAttention,
     Indexer,
     Router,
     RouterConfig,
@@ -21,6 +22,7 @@ from jax_dsa.nnx import (
     load_config,
     load_weights,
 )
+from tests.support import compressed_oracle
 from tests.support.layers import ATTENTION, COMPRESSED, HIDDEN, INDEXER, build
 
 PREFIX = "model.layers.3.self_attn"
@@ -111,6 +113,44 @@ def test_fp8_blocks_of_the_configured_size_with_ragged_edges(tmp_path):
     load_weights(layer := blank(param_dtype=jnp.bfloat16), tmp_path, PREFIX)
     expected = codes.astype(np.float32) * np.kron(scales, np.ones((16, 32)))[:24, :48]
     assert_array_equal(layer.q_a_proj.kernel[...], expected.T.astype(jnp.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize("kv_norm", ["kv_norm", "norm"], ids=["published", "from transformers"])
+def test_a_whole_layer_of_v4_in_the_published_dtypes(tmp_path, kv_norm):
+    settings = {"hidden_size": 136, "q_lora_rank": 8, "head_dim": 128, "num_attention_heads": 4}
+    settings |= {"o_groups": 2, "o_lora_rank": 72, "index_n_heads": 2, "index_head_dim": 128}
+    weights = compressed_oracle.random_weights(
+        settings | {"num_hidden_layers": 1, "compress_ratios": [4]}
+    )
+    tensors, expected = {}, {}
+    for name, x in weights.items():
+        if name.endswith(("ape", "attn_sink")):
+            x = stored = x + np.float32(2**-12)  # bfloat16 would lose this.
+        elif "norm" in name or "compressor" in name or "weights_proj" in name:
+            stored = x.astype(jnp.bfloat16)
+        else:
+            scales = 2.0 ** -np.indices([-(-size // 128) for size in x.shape]).sum(0)
+            tensors[name.replace(".weight", ".scale")] = scales.astype(jnp.float8_e8m0fnu)
+            stored = x.astype(jnp.float8_e4m3fn)
+            x = stored.astype("f4") * np.kron(scales, np.ones((128, 128)))[: len(x), : x.shape[1]]
+        tensors[name.replace("kv_norm", kv_norm)] = stored
+        expected[name.removeprefix("layers.0.attn.")] = x
+    save(tmp_path / "model.safetensors", tensors)
+
+    preset, sizes = PRESETS["deepseek-v4-flash"], {"hidden_size": 136, "q_rank": 8}
+    attention = replace(preset.compressed_attention, head_dim=128, heads=4, **sizes)
+    configs = (
+        replace(attention, output_groups=2, output_rank=72),
+        replace(preset.indexer, heads=2, **sizes),
+    )
+    layer = nnx.eval_shape(
+        lambda: CompressedAttention(*configs, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    )
+    load_weights(layer, tmp_path, "layers.0.attn")
+    for name, x in variables(layer).items():
+        want = expected.pop(name.replace(".kernel", ".weight").replace(".scale", ".weight"))
+        assert_array_equal(x.astype("f4"), want.T if name.endswith("kernel") else want)
+    assert not expected
 
 
 @pytest.mark.parametrize(

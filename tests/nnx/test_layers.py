@@ -187,6 +187,20 @@ def test_a_layer_with_no_indexer_shares_indices():
     assert_close(call(shared, X, PACKED, indices=expected.indices).out, expected.out)
 
 
+def test_given_indices_replace_the_indexers_and_its_cache_stays_complete():
+    """Later draft steps pass the selection of the first."""
+    layer, at = build(SparseAttention, ATTENTION, INDEXER), np.arange(T)[None]
+    every_key = np.broadcast_to(np.arange(T), (2, T, T))
+    given, dense = (
+        call(layer, X, at, cache=layer.init_cache(2, T), **choice)
+        for choice in ({"indices": every_key}, {"dense": True})
+    )
+    np.testing.assert_array_equal(given.indices, every_key)
+    assert_close((given.out, given.cache), (dense.out, dense.cache))
+    loss = call(layer, X, PACKED, indices=every_key, with_loss=True).indexer_loss
+    assert_close(loss, call(layer, X, PACKED, dense=True, with_loss=True).indexer_loss)
+
+
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(
     "x_dtype, dtype, param_dtype, expected",
@@ -206,7 +220,8 @@ def test_dtypes_follow_flax(x_dtype, dtype, param_dtype, expected, x64):
         cached = layer(x, PACKED, cache=layer.init_cache(2, T))
         floats = [layer(x).out, cached.out, cached.cache["latents"], indexer(x, q_latent).keys]
         weights, _ = Router(ROUTER, **keywords)(x)
-        return floats, nnx.state((layer, indexer)), [layer(x, with_loss=True).indexer_loss, weights]
+        matrices, others = nnx.state((layer, indexer), nnx.PathContains("kernel"), ...)
+        return floats, matrices, [others, layer(x, with_loss=True).indexer_loss, weights]
 
     with jax.enable_x64(x64):
         trees = jax.eval_shape(run, X.astype(x_dtype), Q_LATENT.astype(x_dtype))
@@ -331,7 +346,6 @@ def test_bad_arguments():
         "with_loss must be False": lambda: layer(X, PACKED, cache=cache, with_loss=True),
         "indices must be given": lambda: shared(X),
         "indices must have shape": lambda: shared(X, indices=indices[0]),
-        "indices must be None": lambda: layer(X, indices=indices),
         "q_latent must have shape": lambda: indexer(X, Q_LATENT[:1]),
         "starts must come with": lambda: indexer(X, Q_LATENT, PACKED, cache=keys, starts=PACKED),
         "token_ids must be given": lambda: hashed(X),

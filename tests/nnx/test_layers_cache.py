@@ -1,12 +1,14 @@
 """Chunked prefill and decode give what one call on the whole sequence gives."""
 
+import itertools
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
-from jax_dsa.nnx import Indexer, SparseAttention
+from jax_dsa import quantize_latents
+from jax_dsa.nnx import PRESETS, Indexer, SparseAttention
 from tests.support.layers import (
     ATTENTION,
     COMPRESSED,
@@ -122,16 +124,16 @@ def test_another_sequence_goes_on_from_shared_pages(case):
     assert_same(compared(result), [x[:1, 16:] for x in compared(call(layer, *inputs(X)))])
 
 
-@pytest.mark.parametrize("accepted", range(15, 19))
+@pytest.mark.parametrize("accepted", range(17, 21))
 @pytest.mark.parametrize("paged", [False, True])
-def test_five_rejected_draft_tokens_leave_no_trace(case, accepted, paged):
+def test_eight_rejected_draft_tokens_leave_no_trace(case, accepted, paged):
     layer, inputs, group = case
     cache = layer.init_cache(9, 8 // group) if paged else layer.init_cache(2, T // group)
     placing = {"page_table": PAGES} if paged else {}
     whole = extend(layer, inputs, cache, X, 0, **placing)
     positions = np.arange(T)[None]
     draft = np.where(positions[..., None] < accepted, X, normal(*X.shape, seed=1))
-    for x, is_fed in ((draft, positions < accepted + 5), (X, positions >= accepted)):
+    for x, is_fed in ((draft, positions < accepted + 8), (X, positions >= accepted)):
         fed = np.where(is_fed, positions, -1)
         cache = call(layer, *inputs(x), fed, cache=cache, **placing).cache
     assert_close(*(keys_in(each) for each in (cache, whole.cache)))
@@ -139,6 +141,50 @@ def test_five_rejected_draft_tokens_leave_no_trace(case, accepted, paged):
 
 def keys_in(cache):
     return cache.get("indexer", cache)["keys"].dequantize()
+
+
+@pytest.mark.parametrize(
+    "sizes, placing, kept",
+    [
+        ({"rows": 2, "length": 8}, {}, 11),
+        ({"rows": 2, "length": 8, "drafts": 14}, {}, 14),
+        ({"rows": 9, "length": 2, "sequences": 3}, {"page_table": PAGES, "sequences": [2, 0]}, 8),
+    ],
+)
+def test_keys_are_nan_after_a_rollback_past_what_the_cache_keeps(sizes, placing, kept):
+    layer, positions = build(Indexer, COMPRESSED), np.arange(T)[None]
+    empty = layer.init_cache(**sizes)
+    assert len(empty["recent"]) == sizes.get("sequences", 2)
+
+    def keys_after(*chunks):
+        cache = empty
+        for x, first, end in chunks:
+            fed = np.where((first <= positions) & (positions < end), positions, -1)
+            cache = call(layer, *indexer_inputs(x), fed, cache=cache, **placing).cache
+        return keys_in(cache)
+
+    expected = keys_after((X, 0, T))
+    for accepted, rejected in itertools.product(range(13, 17), [kept, kept + 1]):
+        got = keys_after((X, 0, accepted), (-X, accepted, accepted + rejected), (X, accepted, T))
+        assert np.isnan(got).any() == (rejected > kept)
+        assert_close(np.where(np.isnan(got), expected, got), expected)
+
+
+def test_latents_may_be_cached_in_656_bytes():
+    config = replace(ATTENTION, kv_rank=512, rope=PRESETS["deepseek-v3.2"].attention.rope)
+    plain, layer = (
+        build(SparseAttention, replace(config, quantization=name), None) for name in (None, "v3.2")
+    )
+    exact, served = (
+        extend(each, attention_inputs, each.init_cache(9, 8), X, 0, page_table=PAGES, dense=True)
+        for each in (plain, layer)
+    )
+    latents = served.cache["latents"]
+    assert latents.values.shape[-1] + latents.scales.shape[-1] == 656
+    expected = quantize_latents(exact.cache["latents"], "v3.2").dequantize()
+    assert (latents.dequantize() != expected).mean() < 1e-3
+    assert_close(served.out, call(layer, X, dense=True).out, 1e-3)
+    assert 0.005 < np.linalg.norm(served.out - exact.out) / np.linalg.norm(exact.out) < 0.05
 
 
 def test_given_indices_reach_no_key_that_is_hidden():

@@ -18,7 +18,15 @@ from flax import nnx
 from numpy.testing import assert_array_equal
 
 import jax_dsa
-from jax_dsa.nnx import PRESETS, Indexer, Router, SparseAttention, load_config, load_weights
+from jax_dsa.nnx import (
+    PRESETS,
+    CompressedAttention,
+    Indexer,
+    Router,
+    SparseAttention,
+    load_config,
+    load_weights,
+)
 from tests.nnx.test_checkpoint_settings import FOLLOWED, GLM
 from tests.support.layers import assert_close, call
 
@@ -71,7 +79,19 @@ CONFIGS = {
         layer_types=["compressed_sparse_attention"] * 2,
         mlp_layer_types=["hash_moe", "moe"],
     ),
+    "long v4": lambda: transformers.DeepseekV4Config(
+        **SIZES | {"num_hidden_layers": 3},
+        head_dim=32,
+        partial_rotary_factor=0.5,
+        o_groups=2,
+        o_lora_rank=8,
+        max_position_embeddings=512,
+        rope_parameters=YARN | {"original_max_position_embeddings": 128},
+        rms_norm_eps=1e-2,
+        compress_ratios=[0, 4, 128],
+    ),
 }
+LONG_IDS = np.random.default_rng(0).integers(50, size=(2, 300))  # More than two groups of 128.
 IDS = np.random.default_rng(0).integers(50, size=(2, TOKENS))
 
 
@@ -104,7 +124,7 @@ class Theirs:
                 with_kwargs=True,
             )
         with torch.no_grad():
-            model.eval()(torch.from_numpy(IDS), use_cache=False)
+            model.eval()(torch.from_numpy(LONG_IDS if "long" in name else IDS), use_cache=False)
 
     def argument(self, path, number=0):
         return self.calls[f"model.layers.{path}"][0][number].numpy()
@@ -187,6 +207,24 @@ def test_the_indexer_of_compressed_keys(theirs):
     scores = theirs.result(f"{path}.scorer")[..., : TOKENS // 4]
     assert_close(jax_dsa.indexer_scores(*chosen[2:5]), scores, ROUNDING)
     assert_same_keys(chosen, theirs.result(path))
+
+
+@models("long v4")
+@pytest.mark.parametrize("number", range(3), ids=["window", "ratio 4", "ratio 128"])
+def test_compressed_attention_in_prefill_and_token_by_token(theirs, number):
+    config = load_config(theirs.folder, number)
+    configs = unquantized(config.compressed_attention), unquantized(config.indexer)
+    layer = theirs.ours(CompressedAttention, f"model.layers.{number}.attn", *configs)
+    x = theirs.result(f"{number}.input_layernorm")
+    expected = theirs.result(f"{number}.self_attn.o_b_proj")
+    assert_close(call(layer, x).out, expected, ROUNDING)
+
+    cache, outs = layer.init_cache(*x.shape[:2]), []
+    for t in range(x.shape[1]):
+        step = call(layer, x[:, t : t + 1], np.full((2, 1), t), cache=cache)
+        cache = step.cache
+        outs.append(step.out)
+    assert_close(np.concatenate(outs, 1), expected, ROUNDING)
 
 
 @pytest.mark.parametrize(

@@ -15,16 +15,19 @@ from typing import (
     is_typeddict,
 )
 
+from jax_dsa._core import checks
 from jax_dsa.nnx._checkpoints.safetensors import read_json
 
 
 @dataclass(frozen=True)
 class _Bound:
     allows_zero: bool
+    allows_negative: bool = False
 
 
 Size = Annotated[int, _Bound(allows_zero=False)]
 Count = Annotated[int, _Bound(allows_zero=True)]
+Signed = Annotated[int, _Bound(allows_zero=True, allows_negative=True)]
 Factor = Annotated[float, _Bound(allows_zero=False)]
 Strength = Annotated[float, _Bound(allows_zero=True)]
 
@@ -42,16 +45,20 @@ class RopeSettings(TypedDict, total=False):
     mscale: Strength
     mscale_all_dim: Strength
     truncate: bool
+    main: "RopeSettings"  # V4's, for the layers with the window alone.
     compress: "RopeSettings"  # V4's, for the layers that compress.
 
 
 class CompressRates(TypedDict, total=False):
     compressed_sparse_attention: Size
+    heavily_compressed_attention: Size
 
 
 class Settings(TypedDict, total=False):
     model_type: str
+    text_config: "Settings"  # V4.1 keeps all the others there.
     num_hidden_layers: Size
+    num_nextn_predict_layers: Count
     hidden_size: Size
     vocab_size: Size
     rms_norm_eps: Factor
@@ -67,6 +74,9 @@ class Settings(TypedDict, total=False):
     qk_nope_head_dim: Size
     qk_rope_head_dim: Size
     v_head_dim: Size
+    o_groups: Size
+    o_lora_rank: Size
+    sliding_window: Size
     attention_bias: bool
     attention_dropout: Strength
     is_causal: bool
@@ -93,6 +103,14 @@ class Settings(TypedDict, total=False):
     compress_ratios: list[Count]
     compress_rates: CompressRates
     compress_rate_csa: Size
+    compress_rate_hca: Size
+
+    # What V4.1's layers share.
+    kv_source_layer_ids: list[Count]
+    index_source_layer_ids: list[Count]
+    candidate_source_layer_id: Signed
+    candidate_topk_blocks: Count
+    candidate_block_size: Count
 
     # The router.
     mlp_layer_types: list[str]
@@ -109,6 +127,9 @@ class Settings(TypedDict, total=False):
     scoring_func: str
     norm_topk_prob: bool
     routed_scaling_factor: Factor
+    gate_temp: Factor
+    dspark_n_routed_experts: Count
+    dspark_num_experts_per_tok: Count
 
 
 _PLAIN_TYPES = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
@@ -118,9 +139,25 @@ def read_settings(file: Path) -> Settings:
     """The file's settings, without those that are null or that `Settings` does not declare."""
     content = read_json(file)
     try:
-        return _checked("the file", content, Settings)
+        settings = _checked("the file", content, Settings)
     except TypeError as error:
         raise ValueError(f"{file}: {error}") from None
+    return settings | settings.pop("text_config", {})
+
+
+def of_layer(model: Settings, name: str, layer: int, *kinds: Any) -> Any:
+    """A layer's entry in a list. If `kinds` are given, it must be one of them."""
+    entries: Any = model.get(name)
+    if entries is None:
+        raise KeyError(name)
+    if layer >= len(entries):
+        raise ValueError(f"{name} must have an entry for layer {layer}, got {entries}")
+    return checks.one_of(f"{name}[{layer}]", entries[layer], kinds) if kinds else entries[layer]
+
+
+def is_draft(model: Settings, layer: int) -> bool:
+    """Whether it is one of the layers for multi-token prediction, which follow the others."""
+    return layer >= model["num_hidden_layers"]
 
 
 def _checked(name: str, value: Any, declared: Any) -> Any:
@@ -145,7 +182,9 @@ def _checked(name: str, value: Any, declared: Any) -> Any:
 
 def _checked_number(name: str, value: Any, kind: type, bound: _Bound) -> float:
     is_number = type(value) is int or (type(value) is float and math.isfinite(value))
-    if bound.allows_zero:
+    if bound.allows_negative:
+        _require(is_number, name, "a number", value)
+    elif bound.allows_zero:
         _require(is_number and value >= 0, name, "zero or a positive number", value)
     else:
         _require(is_number and value > 0, name, "a positive number", value)

@@ -25,7 +25,7 @@ def load_weights(layer: nnx.Module, checkpoint: str | os.PathLike[str], prefix: 
     may cover the matrix, a row, a block or a group. On an error, the layer is left as it was.
 
     Args:
-        layer: A `SparseAttention`, `Indexer` or `Router`. It may be from `nnx.eval_shape`.
+        layer: Any of this package's layers. It may be from `nnx.eval_shape`.
         checkpoint: A local folder of safetensors files, its index or `config.json`, or one such
             file. Only the shards that hold the layer need be there. `~` and `$NAME` are expanded.
         prefix: The layer's name in the checkpoint, such as `"model.layers.3.self_attn"`.
@@ -56,7 +56,10 @@ def _read(source: Checkpoint, owner: str, leaf: str, like: Any) -> np.ndarray:
     is_matrix, is_table = leaf == "kernel", jnp.issubdtype(like.dtype, jnp.integer)
     if is_matrix:
         refuse_other_schemes(source, owner)
-    name = source.find([joined(owner, published) for published in _NAMES.get(leaf, (leaf,))])
+    names = [joined(owner, published) for published in _NAMES.get(leaf, (leaf,))]
+    if owner.rpartition(".")[2] == "kv_norm":  # `transformers` saves it as `norm`.
+        names.append(joined(owner.removesuffix("kv_norm") + "norm", "weight"))
+    name = source.find(names)
     tensor = source.read(name)
     if jnp.issubdtype(tensor.dtype, jnp.integer) != is_table:
         cause = ". Weights quantized to integers or to packed FP4 are not read" * is_matrix

@@ -34,14 +34,15 @@ def latent_scale(model: Settings, rope: Rope) -> float | None:
     return key_dim**-0.5 * _sharpening(rope.yarn.factor, strength) ** 2
 
 
-def compressed_rope(model: Settings) -> Rope:
-    """That of the layers of V4 that compress."""
+def v4_rope(model: Settings, *, compresses: bool) -> Rope:
+    """That of V4 and V4.1. Layers that compress have a base of their own, and alone take YaRN."""
     stretch, share = _stretch(model), model.get("partial_rotary_factor")
-    if stretch.get("compress"):
-        stretch = stretch["compress"]
-        base, share = stretch["rope_theta"], stretch.get("partial_rotary_factor", share)
-    else:
+    if own := stretch.get("compress") if compresses else stretch.get("main"):
+        stretch, base, share = own, own["rope_theta"], own.get("partial_rotary_factor", share)
+    elif compresses:
         base = model["compress_rope_theta"]
+    else:
+        stretch, base = {}, model.get("rope_theta", _BASE_IN_TRANSFORMERS)
     return Rope(
         channels=int(model["head_dim"] * share) if share else model["qk_rope_head_dim"],
         layout="interleaved",

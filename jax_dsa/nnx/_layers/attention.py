@@ -12,12 +12,20 @@ from jax_dsa._core import checks
 from jax_dsa._core.dims import Dim
 from jax_dsa._ops.attention.api import sparse_mla
 from jax_dsa._ops.attention.merge import merge_attention
-from jax_dsa._ops.indexer_loss.api import indexer_loss
 from jax_dsa.nnx._layers import fields
-from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig
-from jax_dsa.nnx._layers.indexer import IMPLEMENTATIONS, Cache, Indexer, Selection
-from jax_dsa.nnx._layers.layout import Layout, check_cache, checked_tokens, filled_cache, lay_out
-from jax_dsa.nnx._layers.parameters import DEFAULT_KERNEL_INIT, Parameters, Sharding, project
+from jax_dsa.nnx._layers.caches import Cache, check_cache, filled_cache
+from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig, check_fit
+from jax_dsa.nnx._layers.indexer import Indexer
+from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS
+from jax_dsa.nnx._layers.layout import Layout, checked_selection, checked_tokens, lay_out
+from jax_dsa.nnx._layers.parameters import (
+    DEFAULT_KERNEL_INIT,
+    Parameters,
+    RMSNorm,
+    Sharding,
+    project,
+)
+from jax_dsa.nnx._layers.rounding import Latents, Rounding, in_dtype_of
 
 
 class AttentionResult(NamedTuple):
@@ -51,7 +59,7 @@ class SparseAttention(nnx.Module):
         indexer: The indexer's config, or None for a layer that takes another layer's `indices`.
         dtype: The dtype to compute in. The default promotes the input with the parameters. The GPU
             kernels take bfloat16 and float16.
-        param_dtype: The dtype of the parameters.
+        param_dtype: The dtype of the matrices. The other parameters are always float32.
         kernel_init: The initializer of the projections.
         sharding: The mesh axes over which to split the parameters' `"heads"` and `"hidden"` axes.
         deterministic_gradients: Whether the keys' gradients repeat bit for bit, which is slower.
@@ -94,16 +102,16 @@ class SparseAttention(nnx.Module):
         self.latent_dim = kv_rank + config.rope.channels
 
         self.q_a_proj = make.linear(hidden, q_rank, ("hidden", None))
-        self.q_a_layernorm = make.norm(nnx.RMSNorm, q_rank, config.norm_epsilon)
+        self.q_a_layernorm = make.norm(RMSNorm, q_rank, config.norm_epsilon)
         self.q_b_proj = make.linear(q_rank, heads * key_dim, (None, "heads"))
         self.kv_a_proj_with_mqa = make.linear(hidden, self.latent_dim, ("hidden", None))
-        self.kv_a_layernorm = make.norm(nnx.RMSNorm, kv_rank, config.norm_epsilon)
+        self.kv_a_layernorm = make.norm(RMSNorm, kv_rank, config.norm_epsilon)
         up_dim = config.nope_dim + config.value_dim
         self.kv_b_proj = make.linear(kv_rank, heads * up_dim, (None, "heads"))
         self.o_proj = make.linear(heads * config.value_dim, hidden, ("heads", "hidden"))
         self.indexer: Indexer | None = nnx.data(None)
         if indexer is not None:
-            _check_fit(fields.instance("indexer", indexer, IndexerConfig), config)
+            check_fit(indexer, hidden_size=hidden, q_rank=q_rank, compression=1)
             self.indexer = Indexer(indexer, implementation=implementation, **vars(make))
 
     def init_cache(self, rows: Dim, length: Dim) -> Cache:
@@ -114,14 +122,17 @@ class SparseAttention(nnx.Module):
             length: The tokens in each. With `context_axis`, it counts those of one device.
 
         Returns:
-            A dict with `"latents"`, `[rows, length, kv_rank + rope.channels]` in `dtype` or else
-            `param_dtype`. If the layer has an indexer, `"indexer"` holds that one's cache.
+            A dict with `"latents"`, `[rows, length, kv_rank + rope.channels]`. They are
+            `QuantizedLatents` if the config quantizes them and has the published widths, and
+            otherwise floats in `dtype` or else `param_dtype`. If the layer has an indexer,
+            `"indexer"` holds that one's cache.
 
         Raises:
             TypeError: If a size is neither an integer nor symbolic.
             ValueError: If a size is below 1.
         """
-        latents = filled_cache(rows, length, jnp.zeros(self.latent_dim, self.cache_dtype))
+        zero = self._rounding.for_cache(jnp.zeros(self.latent_dim, self.cache_dtype))
+        latents = filled_cache(rows, length, zero)
         if self.indexer is None:
             return {"latents": latents}
         return {"latents": latents, "indexer": self.indexer.init_cache(rows, length)}
@@ -154,8 +165,8 @@ class SparseAttention(nnx.Module):
             starts: Integers `[B, T]`, to keep several sequences in one row of the cache or of the
                 page table: the column where each token's sequence begins.
             context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns.
-            indices: Integers `[B, T, k]`: another layer's selection, for a layer with no indexer.
-                Keys that a token does not see are left out.
+            indices: Integers `[B, T, k]`: a selection from another layer or an earlier draft step,
+                which replaces the indexer's. Keys that a token does not see are left out.
             dense: Whether to attend to every visible key, as the indexer's warm-up does.
             with_loss: Whether to work out the indexer's loss, over the keys that were attended to.
 
@@ -166,15 +177,17 @@ class SparseAttention(nnx.Module):
             TypeError: If an array has the wrong dtype, or `cache` is not this layer's kind.
             ValueError: If a shape does not fit, or the arguments do not go together. A cache needs
                 `positions`, and `page_table`, `starts` and `context_axis` need a cache. `with_loss`
-                needs an indexer and no cache. A layer with no indexer needs `indices` or `dense`,
-                and one with an indexer takes no `indices`.
+                needs an indexer and no cache. A layer with no indexer needs `indices` or `dense`.
         """
         x = checked_tokens("x", x, self.config.hidden_size)
         dense, with_loss = checks.flag("dense", dense), checks.flag("with_loss", with_loss)
         check_cache(cache, self.init_cache)
         if with_loss and (cache is not None or self.indexer is None):
             raise ValueError("with_loss must be False with a cache or with no indexer, got True")
-        indices = self._checked_indices(indices, x, dense)
+        if indices is not None:
+            indices = checked_selection("indices", indices, x)
+        elif self.indexer is None and not dense:
+            raise ValueError("indices must be given to a layer with no indexer, got None")
         placing: dict[str, Any] = {
             "page_table": page_table,
             "starts": starts,
@@ -186,19 +199,30 @@ class SparseAttention(nnx.Module):
         q_latent = self.q_a_layernorm(project(self.q_a_proj, x))
         key_up, value_up = self._up_projections(q_latent.dtype)
         q, latents = self._queries(q_latent, key_up, layout), self._latents(x, layout)
-        if cache is not None:
-            latents = layout.write(cache["latents"], latents)
-            cache = cache | {"latents": latents}
-        loss = None
+        keys: Latents
+        if cache is None:
+            keys = latents = self._rounding.as_floats(latents)
+        else:
+            keys = layout.write(cache["latents"], self._rounding.for_cache(latents))
+            cache = cache | {"latents": keys}
+        loss, are_own = None, indices is None
         if self.indexer is not None:
             selection = self.indexer._select(x, q_latent, layout, cache and cache["indexer"])
-            indices = selection.indices
+            indices = selection.indices if are_own else indices
             cache = cache and cache | {"indexer": selection.cache}
-            loss = self._loss(selection, q, latents, dense) if with_loss else None
+            if with_loss:
+                options = {"scale": self.scale, "deterministic": self.fixed_order}
+                read = None if dense else indices
+                loss = self.indexer._loss(selection, q, latents, read, **options)
 
-        out = self._attend(q.astype(latents.dtype), latents, None if dense else indices, layout)
+        seen = layout.chosen(None if dense else indices, are_visible=are_own)
+        out = self._attend(in_dtype_of(keys, q), keys, seen, layout)
         out = jax.lax.collapse(jnp.einsum("bthc,chv->bthv", out, value_up), 2)
         return AttentionResult(project(self.o_proj, out), indices, cache, loss)
+
+    @property
+    def _rounding(self) -> Rounding:
+        return Rounding(self.config.quantization, self.config.rope.channels)
 
     def _up_projections(self, dtype: DTypeLike) -> list[jax.Array]:
         """They are applied to queries and outputs, so keys and values are never expanded."""
@@ -220,17 +244,11 @@ class SparseAttention(nnx.Module):
         return jnp.concatenate(parts, axis=-1)
 
     def _attend(
-        self, q: jax.Array, latents: jax.Array, indices: jax.Array | None, layout: Layout
+        self, q: jax.Array, latents: Latents, seen: dict[str, Any], layout: Layout
     ) -> jax.Array:
-        seen: dict[str, Any] = {"starts": layout.starts, "ends": layout.ends}
-        if indices is not None and layout.first_column is not None:
-            indices = indices - layout.first_column
-        if indices is not None and self.indexer is not None:
-            seen = {}  # Its own indexer chose only what it sees.
         out, lse = sparse_mla(
             q,
             layout.by_column(latents),
-            indices,
             **seen,
             value_dim=self.config.kv_rank,
             scale=float(self.scale),
@@ -241,39 +259,3 @@ class SparseAttention(nnx.Module):
         if layout.context_axis is None:
             return out
         return merge_attention(out, lse, axis_name=layout.context_axis)
-
-    def _loss(self, chosen: Selection, q: jax.Array, latents: jax.Array, dense: bool) -> jax.Array:
-        assert chosen.keys is not None
-        options: dict[str, Any] = {"indices": chosen.indices, "implementation": self.implementation}
-        if dense:
-            options = {"starts": chosen.starts, "ends": chosen.ends}
-        return indexer_loss(
-            chosen.q,
-            chosen.keys,
-            chosen.weights,
-            q,
-            latents[:, :, None],
-            scale=self.scale,
-            deterministic=self.fixed_order,
-            **options,
-        )
-
-    def _checked_indices(self, indices: Any, x: jax.Array, dense: bool) -> jax.Array | None:
-        if indices is None:
-            if self.indexer is None and not dense:
-                raise ValueError("indices must be given to a layer with no indexer, got None")
-            return None
-        if self.indexer is not None:
-            raise ValueError("indices must be None for a layer that has its own indexer")
-        indices = checks.integers("indices", indices)
-        if indices.shape[:-1] != x.shape[:2]:
-            batch, tokens, _ = x.shape
-            raise ValueError(f"indices must have shape [{batch}, {tokens}, k], got {indices.shape}")
-        return indices
-
-
-def _check_fit(indexer: IndexerConfig, attention: AttentionConfig) -> None:
-    needed = {"hidden_size": attention.hidden_size, "q_rank": attention.q_rank, "compression": 1}
-    for name, value in needed.items():
-        if (got := getattr(indexer, name)) != value:
-            raise ValueError(f"indexer.{name} must be {value} for this attention, got {got}")

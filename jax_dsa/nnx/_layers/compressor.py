@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from jax_dsa._core.dims import Dim
+from jax_dsa._core.numerics import einsum
+from jax_dsa.nnx._layers import compact_state
 from jax_dsa.nnx._layers.layout import Layout
-from jax_dsa.nnx._layers.parameters import Parameters, project, with_whole_rows
-from jax_dsa.nnx._layers.runs import delayed
+from jax_dsa.nnx._layers.parameters import Parameters, RMSNorm, project, with_whole_rows
+from jax_dsa.nnx._layers.pooling import Pooled, running, select, side_by_side
+from jax_dsa.nnx._layers.rings import Rings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,7 @@ class CompressorSizes:
         group: The tokens that one entry stands for.
         overlap: Whether an entry also pools the group before its own.
         norm_epsilon: The epsilon of the entries' norm.
+        place_bias: Whether a token's gate has a bias for its place in the group.
     """
 
     hidden_size: int
@@ -29,72 +34,82 @@ class CompressorSizes:
     group: int
     overlap: bool
     norm_epsilon: float
+    place_bias: bool = True
 
 
 class Compressor(nnx.Module):
-    """Makes normed entries, which its owner rotates, rounds and stores."""
+    """Makes normed entries, which its owner rotates, rounds and stores.
+
+    Its state is a ring with a slot for each of the last tokens. The slot holds the token's group as
+    pooled so far, and then the length of the sequence, which shows whose slot it is. A sequence
+    goes on from that one slot, however large its groups are.
+    """
 
     def __init__(self, sizes: CompressorSizes, make: Parameters) -> None:
-        self.group, self.width = sizes.group, sizes.width
-        pooled_groups = 2 if sizes.overlap else 1
-        # One more group lets a sequence step back over rejected draft tokens.
-        self.ring = (pooled_groups + 1) * self.group
-        channels = pooled_groups * self.width
+        self.group, self.width, self.dtype = sizes.group, sizes.width, make.dtype
+        channels = (1 + sizes.overlap) * self.width
         self.wkv = make.linear(sizes.hidden_size, channels, ("hidden", None), wide=True)
-        self.wgate = make.linear(sizes.hidden_size, channels, ("hidden", None), wide=True)
-        self.ape = nnx.Param(jnp.zeros((self.group, channels), make.param_dtype))
-        self.norm = make.norm(nnx.RMSNorm, self.width, sizes.norm_epsilon)
+        if self.group > 1:
+            self.wgate = make.linear(sizes.hidden_size, channels, ("hidden", None), wide=True)
+        if self.group > 1 and sizes.place_bias:
+            self.ape = nnx.Param(jnp.zeros((self.group, channels), jnp.float32))
+        self.norm = make.norm(RMSNorm, self.width, sizes.norm_epsilon)
 
-    @property
-    def span(self) -> int:
-        """The tokens that an entry pools."""
-        return self.ring - self.group
-
-    def init_recent(self, rows: Dim) -> jax.Array:
-        """For each row or page of a cache, a ring of its last tokens' values and gates."""
-        return jnp.zeros((rows, self.ring, 2 * self.wkv.out_features), jnp.float32)
+    def init_state(self, rows: Dim, drafts: int) -> jax.Array:
+        return jnp.zeros((rows, drafts + 1, 2 * self.wkv.out_features + 1), jnp.float32)
 
     def __call__(
-        self, x: jax.Array, layout: Layout, recent: jax.Array | None, page_size: Dim
+        self, x: jax.Array, layout: Layout, state: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
-        """The entry `[B, T, width]` of each token that ends a group, and the ring after them.
+        """The entry `[B, T, width]` of each token that ends a group, and the state after them."""
+        entries = project(self.wkv, x)
+        if self.group > 1:
+            tokens = Pooled(with_whole_rows(entries), with_whole_rows(self._gates(x, layout)))
+            if state is None:
+                pooled = self._pool(tokens, layout, tokens, jnp.zeros_like(layout.positions, bool))
+            else:
+                pooled, state = self._go_on(tokens, layout, state)
+            entries = pooled.mean[..., -self.width :]
+        dtype = jnp.result_type(x, self.wkv.kernel[...]) if self.dtype is None else self.dtype
+        return self.norm(entries.astype(dtype)), state
 
-        `page_size` counts the entries in a row or page of the cache that `recent` belongs to.
-        """
-        place = jax.nn.one_hot(layout.positions % self.group, self.group, dtype=bool)
-        bias = jnp.where(place[..., None], self.ape[...][None, None], 0).sum(2)
-        projected = [project(self.wkv, x), project(self.wgate, x) + bias]
-        tokens = with_whole_rows(jnp.concatenate(projected, axis=-1))
+    def _gates(self, x: jax.Array, layout: Layout) -> jax.Array:
+        gates = project(self.wgate, x)
+        if not hasattr(self, "ape"):
+            return gates
+        # A product and not a gather, whose gradient would add in no fixed order.
+        place = jax.nn.one_hot(layout.positions % self.group, self.group, dtype=jnp.float32)
+        return gates + einsum("btg,gc->btc", place, self.ape[...])
 
-        ago = jnp.arange(self.span, dtype=jnp.int32)[None, None]
-        pooled = jnp.stack([delayed(tokens, count) for count in range(self.span)], axis=2)
-        exists = ago <= layout.earlier[..., None]
-        if recent is not None:
-            positions = layout.positions[..., None] - ago
-            pages = (layout.starts[..., None] + positions // self.group) // page_size
-            columns = pages * self.ring + positions % self.ring
-            pooled = jnp.where(exists[..., None], pooled, layout.read(recent, columns))
-            exists |= positions >= 0
-            recent = self._remember(recent, tokens, columns[..., 0], layout)
+    def _go_on(self, tokens: Pooled, layout: Layout, state: jax.Array) -> tuple[Pooled, jax.Array]:
+        rings = Rings(layout, state.shape[1])
+        is_compact = state.shape[2] == 2 * self.wkv.out_features
+        last = rings.resumed_at[..., None] - 1
+        slot = compact_state.read(rings, state) if is_compact else rings.read(state, last)[:, :, 0]
+        # Unless the read comes first, XLA may keep a copy of the state for it.
+        slot, state = lax.optimization_barrier((slot, state))
+        is_kept = slot[..., -1] == layout.positions.astype(jnp.float32)
+        before = Pooled(*jnp.split(jnp.where(is_kept[..., None], slot[..., :-1], jnp.nan), 2, -1))
 
-        values, gates = (self._channels_for_entry(part, ago) for part in jnp.split(pooled, 2, -1))
-        values = jnp.where(exists[..., None], values, 0)
-        gates = jnp.where(exists[..., None], gates, -jnp.inf)
-        entries = jnp.sum(jax.nn.softmax(gates, axis=2) * values, axis=2)
-        return self.norm(entries.astype(x.dtype)), recent
+        pooled = self._pool(tokens, layout, before, (layout.earlier == 0) & (layout.positions > 0))
+        if is_compact:
+            return pooled, rings.write(state, compact_state.slots(pooled, layout.positions + 1))
+        lengths = jnp.zeros_like(pooled.mean[..., :1]) + (layout.positions[..., None] + 1)
+        return pooled, rings.write(state, jnp.concatenate([*pooled, lengths], axis=-1))
 
-    def _remember(
-        self, recent: jax.Array, tokens: jax.Array, columns: jax.Array, layout: Layout
-    ) -> jax.Array:
-        """Every page keeps its own last tokens, since another sequence may go on from it."""
-        is_replaced = delayed(layout.earlier, -self.ring) >= self.ring
-        is_replaced &= delayed(columns, -self.ring) == columns
-        is_recent = (layout.positions >= 0) & ~is_replaced
-        return layout.write(recent, tokens, jnp.where(is_recent, columns, -1))
+    def _pool(self, tokens: Pooled, layout: Layout, before: Pooled, resumes: jax.Array) -> Pooled:
+        """Each token's group up to itself. A token that `resumes` a sequence follows `before`."""
+        place = layout.positions % self.group
+        earlier, is_first = jnp.minimum(layout.earlier, place), place == 0
+        if self.wkv.out_features == self.width:
+            return running(tokens.joined(before, resumes & ~is_first), earlier, self.group)
 
-    def _channels_for_entry(self, pooled: jax.Array, ago: jax.Array) -> jax.Array:
-        """With overlap, a token has one half for the next group's entry, and one for its own."""
-        if self.span == self.group:
-            return pooled
-        for_next, for_own = jnp.split(pooled, 2, axis=-1)
-        return jnp.where((ago < self.group)[..., None], for_own, for_next)
+        # With overlap, a token has one half for the next group's entry, and one for its own.
+        (for_next, for_own), (next_before, own_before) = tokens.halves(), before.halves()
+        for_next = running(for_next.joined(next_before, resumes & ~is_first), earlier, self.group)
+        previous_group = select(resumes, next_before, for_next.delayed(1))
+        for_own = for_own.joined(
+            select(is_first, previous_group, own_before),
+            resumes | (is_first & (layout.earlier > 0)),
+        )
+        return side_by_side(for_next, running(for_own, earlier, self.group))

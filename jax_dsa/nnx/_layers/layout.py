@@ -1,7 +1,7 @@
 """Where the tokens of a call put their entries in any cache, and which ones each sees."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_dsa._core import checks
-from jax_dsa._core.dims import Dim, ceil_div, is_symbolic_dim
+from jax_dsa._core.dims import Dim, ceil_div
 from jax_dsa._formats.pages import PagedKeys, physical_slots, write_keys
 from jax_dsa._formats.windows import causal_ends
+from jax_dsa.nnx._layers.caches import size_of
 from jax_dsa.nnx._layers.parameters import with_whole_rows
 from jax_dsa.nnx._layers.runs import earlier_in_run, without_repeats
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Layout:
     """Columns count entries along a row of the batch, of the cache or of the page table.
@@ -29,7 +29,11 @@ class Layout:
         columns: Where it puts an entry. It is negative if the token completes none here.
         starts: The first column that it sees.
         ends: One past the last.
+        compression: The tokens that an entry stands for.
+        is_packed: Whether a row may hold several sequences.
+        length: The entries in each row or page of the cache, or None if there is no cache.
         page_table: `[B, max_pages]`, if the cache is a pool of pages.
+        sequences: `[B, T]` if packed, or else `[B, 1]`: where such a pool keeps a sequence's state.
         context_axis: The mesh axis over which the columns are split. They are then this device's.
         first_column: Where this device's columns begin among all of them.
     """
@@ -39,9 +43,22 @@ class Layout:
     columns: jax.Array
     starts: jax.Array
     ends: jax.Array
+    compression: int
+    is_packed: bool
+    length: Dim | None = None
     page_table: jax.Array | None = None
-    context_axis: Hashable = field(default=None, metadata={"static": True})
+    sequences: jax.Array | None = None
+    context_axis: Hashable = None
     first_column: jax.Array | None = None
+
+    @property
+    def is_cached(self) -> bool:
+        return self.length is not None
+
+    @property
+    def group_positions(self) -> jax.Array:
+        """The position of the entry that a token completes, which is that of its first token."""
+        return self.positions - (self.compression - 1)
 
     def without_padding(self, x: jax.Array) -> jax.Array:
         """Zeroes the padding of `x[B, T, D]`, so that a NaN there reaches no gradient."""
@@ -49,17 +66,18 @@ class Layout:
 
     def write[T](self, stored: T, new: T, columns: jax.Array | None = None) -> T:
         """Puts `new[B, T, D]` into the rows or pages `stored`, and drops what has no place."""
-        columns = self.columns if columns is None else columns
-        columns = jnp.broadcast_to(columns, _first_leaf(new).shape[:2])
+        columns = jnp.broadcast_to(self.columns if columns is None else columns, size_of(new))
         new = jax.tree.map(lambda x, like: x.astype(like.dtype), new, stored)
         if self.page_table is None:
-            return jax.tree.map(lambda rows, x: _write_rows(rows, x, columns), stored, new)
+            return jax.tree.map(lambda rows, x: write_rows(rows, x, columns), stored, new)
         return write_keys(stored, new, self._slots(stored, columns))  # type: ignore[type-var]
 
-    def packed(self, new: jax.Array, compression: int) -> jax.Array:
+    def packed(self, new: jax.Array) -> jax.Array:
         """With no cache, the entries that the tokens `new[B, T, D]` complete, in their columns."""
-        columns = ceil_div(new.shape[1], compression)  # Rounding up keeps a symbolic size above 0.
-        return self.write(jnp.zeros_like(new[:, :columns]), new)
+        if self.compression == 1:
+            return new
+        # Rounding up keeps a symbolic size above 0.
+        return self.write(jnp.zeros_like(new[:, : ceil_div(new.shape[1], self.compression)]), new)
 
     def read(self, stored: jax.Array, columns: jax.Array) -> jax.Array:
         """The vectors at `columns[B, T, k]`. Those at no place are unspecified."""
@@ -70,6 +88,14 @@ class Layout:
     def by_column(self, stored: Any) -> Any:
         """A view of the rows or pages `stored` that an op indexes by column."""
         return stored if self.page_table is None else PagedKeys(stored, self.page_table)
+
+    def chosen(self, indices: jax.Array | None, *, are_visible: bool) -> dict[str, Any]:
+        """Attention's arguments for the entries at `indices`, or for all that each token sees."""
+        if indices is not None and self.first_column is not None:
+            indices = indices - self.first_column
+        if indices is not None and are_visible:
+            return {"indices": indices}
+        return {"indices": indices, "starts": self.starts, "ends": self.ends}
 
     def _slots(self, pool: Any, columns: jax.Array) -> jax.Array:
         assert self.page_table is not None
@@ -85,56 +111,69 @@ def lay_out(
     page_table: Any,
     starts: Any,
     context_axis: Hashable,
+    sequences: Any = None,
+    state: Any = None,
 ) -> Layout:
-    """Checks the arguments that place the tokens `x[B, T, D]`. `cache` is any part of one."""
+    """Checks the arguments that place the tokens `x[B, T, D]`.
+
+    `cache` is any part of one that holds entries, and `state` any part that holds rings.
+    """
     batch, tokens, _ = x.shape
     if cache is None:
-        _refuse_without_cache(page_table=page_table, starts=starts, context_axis=context_axis)
+        _refuse_without_cache(
+            page_table=page_table, starts=starts, sequences=sequences, context_axis=context_axis
+        )
         if positions is None:
             positions = jnp.arange(tokens, dtype=jnp.int32)[None]
-            return _within_call(positions, positions, compression)
-        positions = _per_token("positions", positions, x)
-        return _within_call(positions, earlier_in_run(positions), compression)
+            return _within_call(positions, positions, compression, is_packed=False)
+        positions = per_token("positions", positions, x)
+        return _within_call(positions, earlier_in_run(positions), compression, is_packed=True)
     if positions is None:
         raise ValueError("positions must be given with a cache, got None")
-    rows, length = _first_leaf(cache).shape[:2]
+    (rows, length), is_packed = size_of(cache), starts is not None
     if page_table is not None:
         page_table = checks.integers("page_table", page_table)
         if page_table.ndim != 2 or page_table.shape[0] != batch:
             raise ValueError(
                 f"page_table must have shape [{batch}, max_pages], got {page_table.shape}"
             )
-        length *= page_table.shape[1]
     elif rows != batch:
         raise ValueError(f"cache must have x's {batch} rows, or a page_table, got {rows} rows")
-    if compression > 1 and context_axis is not None:
-        raise ValueError(f"context_axis must be None for compressed keys, got {context_axis!r}")
-    if compression > 1 and starts is not None and page_table is None:
-        raise ValueError("starts must come with a page_table for compressed keys, got none")
 
-    positions = _per_token("positions", positions, x)
-    starts = None if starts is None else _per_token("starts", starts, x)
+    positions = per_token("positions", positions, x)
+    starts = per_token("starts", starts, x) if is_packed else None
+    _check_state(state, rows, page_table, starts, sequences, context_axis)
+    if state is None:
+        sequences = None
+    if sequences is not None:
+        sequences = _checked_sequences(sequences, x, is_packed)
+        positions = jnp.where((sequences >= 0) & (sequences < size_of(state)[0]), positions, -1)
     positions = without_repeats(positions, starts, compression)
     earlier = earlier_in_run(positions, starts)
     starts = jnp.zeros_like(positions) if starts is None else starts
     first_column = None
     if context_axis is not None:
-        first_column = lax.axis_index(context_axis) * length
+        pages = 1 if page_table is None else page_table.shape[1]
+        first_column = lax.axis_index(context_axis) * (pages * length)
         starts = starts - first_column
     ends = jnp.where(positions < 0, 0, starts + causal_ends(positions, compression))
     columns = jnp.where(positions % compression == compression - 1, ends - 1, -1)
-    return Layout(positions, earlier, columns, starts, ends, page_table, context_axis, first_column)
+    placing = length, page_table, sequences, context_axis, first_column
+    return Layout(positions, earlier, columns, starts, ends, compression, is_packed, *placing)
 
 
-def _within_call(positions: jax.Array, earlier: jax.Array, compression: int) -> Layout:
+def _within_call(
+    positions: jax.Array, earlier: jax.Array, compression: int, *, is_packed: bool
+) -> Layout:
     if compression == 1:
         columns = jnp.arange(positions.shape[1], dtype=jnp.int32)[None]
         ends = jnp.where(positions < 0, 0, columns + 1)
-        return Layout(positions, earlier, ends - 1, columns - earlier, ends)
+        return Layout(positions, earlier, ends - 1, columns - earlier, ends, 1, is_packed)
     has_key = (positions % compression == compression - 1) & (earlier >= compression - 1)
     ends = jnp.cumsum(has_key, axis=1, dtype=jnp.int32)
     starts = lax.cummax(jnp.where(earlier == 0, ends, 0), axis=1)
-    return Layout(positions, earlier, jnp.where(has_key, ends - 1, -1), starts, ends)
+    columns = jnp.where(has_key, ends - 1, -1)
+    return Layout(positions, earlier, columns, starts, ends, compression, is_packed)
 
 
 def checked_tokens(name: str, x: Any, width: int, rows: tuple[Dim, ...] | None = None) -> jax.Array:
@@ -145,40 +184,49 @@ def checked_tokens(name: str, x: Any, width: int, rows: tuple[Dim, ...] | None =
     return x
 
 
-def filled_cache[T](rows: Dim, length: Dim, entry: T) -> T:
-    for name, size in (("rows", rows), ("length", length)):
-        if not is_symbolic_dim(size):
-            checks.count(name, size, least=1)
-    return jax.tree.map(lambda x: lax.broadcast(x, (rows, length)), entry)
+def checked_selection(name: str, indices: Any, x: jax.Array) -> jax.Array:
+    indices, (batch, tokens, _) = checks.integers(name, indices), x.shape
+    if indices.shape[:-1] != (batch, tokens):
+        raise ValueError(f"{name} must have shape [{batch}, {tokens}, k], got {indices.shape}")
+    return indices
 
 
-def check_cache(cache: Any, init_cache: Any) -> None:
-    """Checks that `cache` is None, or is what `init_cache` makes at some size."""
-
-    def form(tree: Any) -> Any:
-        return jax.tree.map(lambda x: f"{x.dtype}[..., {x.shape[-1]}]", tree)
-
-    if cache is None:
-        return
-    expected = form(jax.eval_shape(lambda: init_cache(1, 1)))
-    is_arrays = all(getattr(x, "ndim", None) == 3 for x in jax.tree.leaves(cache))
-    if not is_arrays or form(cache) != expected:
-        got = form(cache) if is_arrays else type(cache).__name__
-        raise TypeError(f"cache must be {expected}, as init_cache makes it, got {got}")
-    sizes = jax.tree.map(lambda x: x.shape[:2], cache)
-    rows, length = _first_leaf(cache).shape[:2]
-    expected = jax.tree.map(lambda x: x.shape[:2], jax.eval_shape(lambda: init_cache(rows, length)))
-    if sizes != expected:
-        raise ValueError(f"cache must have the rows and lengths {expected}, got {sizes}")
-
-
-def _per_token(name: str, values: Any, x: jax.Array) -> jax.Array:
+def per_token(name: str, values: Any, x: jax.Array) -> jax.Array:
     values, (batch, tokens, _) = checks.integers(name, values), x.shape
     if values.shape not in ((batch, tokens), (1, tokens)):
         raise ValueError(
             f"{name} must have shape {(batch, tokens)} or {(1, tokens)}, got {values.shape}"
         )
     return with_whole_rows(values)
+
+
+def _checked_sequences(sequences: Any, x: jax.Array, is_packed: bool) -> jax.Array:
+    sequences = checks.integers("sequences", sequences)
+    shape, condition = (x.shape[:2], "with") if is_packed else (x.shape[:1], "without")
+    if sequences.shape != shape:
+        raise ValueError(
+            f"sequences must have shape {shape} {condition} starts, got {sequences.shape}"
+        )
+    return with_whole_rows(sequences) if is_packed else sequences[:, None]
+
+
+def _check_state(
+    state: Any, rows: Dim, page_table: Any, starts: Any, sequences: Any, context_axis: Hashable
+) -> None:
+    if state is None:
+        return
+    for name, value in {"starts": starts, "sequences": sequences}.items():
+        if value is not None and page_table is None:
+            raise ValueError(f"{name} must come with a page_table for this layer, got none")
+    if sequences is not None:
+        return
+    if (kept := size_of(state)[0]) != rows:
+        raise ValueError(
+            f"sequences and page_table must be given for a cache with the state of {kept} "
+            "sequences, got no sequences"
+        )
+    if page_table is not None and context_axis is not None:
+        raise ValueError("sequences must be given with page_table and context_axis, got None")
 
 
 def _refuse_without_cache(**arguments: Any) -> None:
@@ -197,7 +245,8 @@ def _read_slots(table: jax.Array, slots: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _write_rows(rows: jax.Array, new: jax.Array, columns: jax.Array) -> jax.Array:
+def write_rows(rows: jax.Array, new: jax.Array, columns: jax.Array) -> jax.Array:
+    """Puts `new[B, T, D]` at `columns[B, T]` of `rows[B, N, D]`, and drops what has no place."""
     if 0 in (*rows.shape, *new.shape):
         return rows
 
@@ -209,7 +258,3 @@ def _write_rows(rows: jax.Array, new: jax.Array, columns: jax.Array) -> jax.Arra
     if sharding.mesh.explicit_axes:
         return jax.sharding.auto_axes(jax.vmap(write), out_sharding=sharding)(rows, new, columns)
     return jax.vmap(write)(rows, new, columns)
-
-
-def _first_leaf(tree: Any) -> jax.Array:
-    return jax.tree.leaves(tree)[0]

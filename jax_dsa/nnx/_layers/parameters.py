@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
@@ -17,6 +18,20 @@ from jax_dsa.nnx._layers import fields
 type Sharding = Mapping[str, str | tuple[str, ...] | None]
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 _AXES = ("hidden", "heads")
+
+
+class RMSNorm(nnx.RMSNorm):
+    """Its result has the input's dtype, however wide its scale is."""
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        return super().__call__(x, mask=mask).astype(x.dtype)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """Its result has the input's dtype, however wide its scale and bias are."""
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        return super().__call__(x, mask=mask).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -65,19 +80,21 @@ class Parameters:
             rngs=self.rngs,
         )
 
-    def norm[N: (nnx.RMSNorm, nnx.LayerNorm)](self, kind: type[N], width: int, epsilon: float) -> N:
-        return kind(
-            width,
-            epsilon=epsilon,
-            dtype=self.dtype,
-            param_dtype=self.param_dtype,
-            use_fast_variance=False,
-            rngs=self.rngs,
-        )
+    def norm[N: (RMSNorm, LayerNorm)](self, kind: type[N], width: int, epsilon: float) -> N:
+        """Its parameters are float32 whatever `param_dtype` is, as the models keep them."""
+        return kind(width, epsilon=epsilon, use_fast_variance=False, rngs=self.rngs)
 
 
 def project(linear: nnx.Linear, x: jax.Array) -> jax.Array:
     return linear(x, out_sharding=product_sharding(x, linear.kernel[...]))
+
+
+def project_groups(linear: nnx.Linear, x: jax.Array, groups: int) -> jax.Array:
+    """Each of the `groups` in `x[B, T, C]` meets its own columns of the kernel, where they lie."""
+    x, kernel = promote_dtype((x, linear.kernel[...]), dtype=linear.dtype)
+    x = x.reshape(*x.shape[:2], groups, linear.in_features)
+    kernel = kernel.reshape(linear.in_features, groups, linear.out_features // groups)
+    return jax.lax.collapse(jnp.einsum("btgc,cgr->btgr", x, kernel), 2)
 
 
 def product_sharding(x: jax.Array, kernel: jax.Array) -> NamedSharding | None:

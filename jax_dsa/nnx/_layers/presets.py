@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig, LayerConfig, RouterConfig
+from jax_dsa.nnx._layers.config import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    IndexerConfig,
+    LayerConfig,
+    RouterConfig,
+)
 from jax_dsa.nnx._layers.rope import Rope, Yarn
 
 
@@ -63,9 +69,10 @@ def _glm_5() -> LayerConfig:
 
 
 def _deepseek_v4(
-    *, hidden_size: int, q_rank: int, k: int, experts: int, scale: float
+    *, hidden_size: int, heads: int, q_rank: int, k: int, experts: int, scale: float
 ) -> LayerConfig:
     yarn = Yarn(factor=16, length=65_536)
+    rope = Rope(channels=64, layout="interleaved", place="last", base=160_000, yarn=yarn)
     return LayerConfig(
         attention=None,
         indexer=IndexerConfig(
@@ -74,11 +81,47 @@ def _deepseek_v4(
             heads=64,
             head_dim=128,
             k=k,
-            rope=Rope(channels=64, layout="interleaved", place="last", base=160_000, yarn=yarn),
+            rope=rope,
             quantization="fp4",
             compression=4,
         ),
         router=RouterConfig(hidden_size=hidden_size, experts=experts, k=6, scale=scale),
+        compressed_attention=CompressedAttentionConfig(
+            hidden_size=hidden_size,
+            heads=heads,
+            head_dim=512,
+            q_rank=q_rank,
+            output_groups=heads // 8,
+            output_rank=1024,
+            rope=rope,
+            compression=4,
+            overlap=True,
+        ),
+    )
+
+
+def _deepseek_v41() -> LayerConfig:
+    v4 = _deepseek_v4(hidden_size=5120, heads=64, q_rank=1280, k=512, experts=384, scale=1.5)
+    assert v4.indexer is not None and v4.compressed_attention is not None
+    return replace(
+        v4,
+        indexer=replace(
+            v4.indexer,
+            heads=32,
+            hadamard=False,
+            compression=1,
+            norm_epsilon=1e-20,
+            key_source="entries",
+            candidate_blocks=2048,
+        ),
+        compressed_attention=replace(
+            v4.compressed_attention,
+            compression=1,
+            overlap=False,
+            version="v4.1",
+            quantization="v4.1_fp4",
+            norm_epsilon=1e-20,
+        ),
     )
 
 
@@ -87,15 +130,17 @@ PRESETS: Mapping[str, LayerConfig] = MappingProxyType(
         "deepseek-v3.2": _deepseek_v32(),
         "glm-5": _glm_5(),
         "deepseek-v4-flash": _deepseek_v4(
-            hidden_size=4096, q_rank=1024, k=512, experts=256, scale=1.5
+            hidden_size=4096, heads=64, q_rank=1024, k=512, experts=256, scale=1.5
         ),
         "deepseek-v4-pro": _deepseek_v4(
-            hidden_size=7168, q_rank=1536, k=1024, experts=384, scale=2.5
+            hidden_size=7168, heads=128, q_rank=1536, k=1024, experts=384, scale=2.5
         ),
+        "deepseek-v4.1-flash": _deepseek_v41(),
     }
 )
 """For each model, the `LayerConfig` of a layer that has an indexer and top-k routing.
 
-The keys are `"deepseek-v3.2"`, `"glm-5"`, `"deepseek-v4-flash"` and `"deepseek-v4-pro"`. The
+The keys are `"deepseek-v3.2"`, `"glm-5"`, `"deepseek-v4-flash"`, `"deepseek-v4-pro"` and
+`"deepseek-v4.1-flash"`. The last is layer 20, which makes entries and picks candidates. The
 mapping is read-only: make variants with `dataclasses.replace`.
 """

@@ -10,7 +10,7 @@ from jax_dsa._core import checks
 from jax_dsa._ops.moe_gate.api import moe_gate
 from jax_dsa.nnx._layers import fields
 from jax_dsa.nnx._layers.config import RouterConfig
-from jax_dsa.nnx._layers.indexer import IMPLEMENTATIONS
+from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS
 from jax_dsa.nnx._layers.parameters import (
     DEFAULT_KERNEL_INIT,
     Parameters,

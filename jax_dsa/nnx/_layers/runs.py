@@ -12,8 +12,8 @@ def earlier_in_run(positions: jax.Array, starts: jax.Array | None = None) -> jax
     continues = (positions > 0) & (positions - 1 == delayed(positions, 1))
     if starts is not None:
         continues &= starts == delayed(starts, 1)
-    places = _places(positions)
-    return places - lax.cummax(jnp.where(continues, 0, places), axis=1)
+    order = places(positions)
+    return order - lax.cummax(jnp.where(continues, 0, order), axis=1)
 
 
 def without_repeats(positions: jax.Array, starts: jax.Array | None, group: int) -> jax.Array:
@@ -24,19 +24,19 @@ def without_repeats(positions: jax.Array, starts: jax.Array | None, group: int) 
     """
     if positions.shape[1] == 1:
         return positions
-    earlier, places = earlier_in_run(positions, starts), _places(positions)
+    earlier, order = earlier_in_run(positions, starts), places(positions)
     is_last = delayed(earlier, -1) == 0
-    later = lax.cummin(jnp.where(is_last, places, _NEVER), axis=1, reverse=True) - places
+    later = lax.cummin(jnp.where(is_last, order, _NEVER), axis=1, reverse=True) - order
     columns = positions // group + (0 if starts is None else starts)
     within_column = jnp.where(positions < 0, -1, positions % group)
 
     # Sorted, the tokens that claim one place lie together, with the winner last.
     zeros = jnp.zeros_like(columns)  # A sort's operands need one shape and sharding.
-    ranking = [key + zeros for key in (columns, within_column, earlier + later, places)]
-    columns, within_column, _, places = lax.sort(ranking, dimension=1, num_keys=4)
+    ranking = [key + zeros for key in (columns, within_column, earlier + later, order)]
+    columns, within_column, _, order = lax.sort(ranking, dimension=1, num_keys=4)
     loses = (columns == delayed(columns, -1)) & (within_column == delayed(within_column, -1))
-    loses &= _places(positions) < positions.shape[1] - 1
-    _, loses = lax.sort((places, loses), dimension=1)
+    loses &= places(positions) < positions.shape[1] - 1
+    _, loses = lax.sort((order, loses), dimension=1)
     return jnp.where(loses, -1, positions)
 
 
@@ -47,5 +47,6 @@ def delayed(x: jax.Array, tokens: int) -> jax.Array:
     return lax.slice_in_dim(padded, ahead, ahead + x.shape[1], axis=1)
 
 
-def _places(positions: jax.Array) -> jax.Array:
+def places(positions: jax.Array) -> jax.Array:
+    """`[1, T]`: each token's place in its row."""
     return jnp.arange(positions.shape[1], dtype=jnp.int32)[None]
