@@ -54,6 +54,11 @@ def check_cache(cache: Any, *makers: Callable[[Dim, Dim], Cache], rings: str = "
         raise ValueError(f"cache must have the rows and lengths that init_cache gives, got {sizes}")
 
 
+def present(**parts: Any) -> Cache:
+    """A cache has no entry for a part that its layer lacks."""
+    return {name: part for name, part in parts.items() if part is not None}
+
+
 def size_of(stored: Any) -> tuple[Dim, Dim]:
     """The rows and the length of a part of a cache."""
     rows, length, _ = jax.tree.leaves(stored)[0].shape

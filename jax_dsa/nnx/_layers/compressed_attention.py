@@ -16,7 +16,14 @@ from jax_dsa._formats.key_sets import KeySet
 from jax_dsa._ops.attention.api import sparse_mla
 from jax_dsa._ops.attention.merge import merge_attention
 from jax_dsa.nnx._layers import fields
-from jax_dsa.nnx._layers.caches import Cache, check_cache, check_sizes, filled_cache, state_sizes
+from jax_dsa.nnx._layers.caches import (
+    Cache,
+    check_cache,
+    check_sizes,
+    filled_cache,
+    present,
+    state_sizes,
+)
 from jax_dsa.nnx._layers.compressor import Compressor, CompressorSizes
 from jax_dsa.nnx._layers.config import CompressedAttentionConfig, IndexerConfig, check_fit
 from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS, IndexerSteps
@@ -162,7 +169,7 @@ class CompressedAttention(nnx.Module):
         if not (sequences is None or is_symbolic_dim(length) or is_multiple(length, group)):
             raise ValueError(f"length must be a multiple of {group} for pages, got {length}")
         length = ceil_div(length, group)
-        cache = {"entries": filled_cache(rows, length, self._entry_rule.for_cache(zero))}
+        cache: Cache = {"entries": filled_cache(rows, length, self._entry_rule.for_cache(zero))}
         if group > 1:
             state["compressor"] = self.compressor.init_state(states, drafts)
         if self.indexer is not None:
@@ -230,7 +237,8 @@ class CompressedAttention(nnx.Module):
             if not config.compression:
                 raise ValueError("indices must be None for a layer with the window alone")
             indices = checked_selection("indices", indices, x)
-        check_borrowed(shared, config, self.indexer and self.indexer.config, x, cache is not None)
+        indexer_config = None if self.indexer is None else self.indexer.config
+        check_borrowed(shared, config, indexer_config, x, cache is not None)
         layout = self._lay_out(
             x, positions, cache, shared, page_table, starts, sequences, context_axis
         )
@@ -335,33 +343,30 @@ class CompressedAttention(nnx.Module):
     ) -> tuple[SharedKeys, Cache | None]:
         """Makes the entries and their index keys, from which nothing has been chosen yet."""
         assert self.compressor is not None
-        stored, state = (cache, dict(cache["state"])) if cache else ({}, {})
-        latents, state["compressor"] = self.compressor(x, layout, state.get("compressor"))
+        stored, state = (cache, cache["state"]) if cache else ({}, {})
+        latents, pending = self.compressor(x, layout, state.get("compressor"))
         entries: Any = self.config.rope(latents, layout.group_positions)
         if cache is None:
             entries = self._entry_rule.as_floats(layout.packed(entries))
         else:
             entries = layout.write(cache["entries"], self._entry_rule.for_cache(entries))
-        keys = candidates = None
+        keys = pending_keys = candidates = None
         if self.indexer is not None:
             source = latents if self.indexer.config.key_source == "entries" else x
-            keys, state["indexer"] = self.indexer._keys(
+            keys, pending_keys = self.indexer._keys(
                 source, layout, stored.get("index_keys"), state.get("indexer")
             )
         if earlier is not None and earlier.compression == layout.compression:
             candidates = earlier.candidates
-        if cache is not None:
-            new = {"entries": entries, "index_keys": keys}
-            cache = {name: new[name] for name in cache.keys() & new.keys()} | {
-                "state": {name: state[name] for name in cache["state"]}
-            }
+        state = state | present(compressor=pending, indexer=pending_keys)
+        cache = cache and present(entries=entries, index_keys=keys, state=state)
         made = SharedKeys(entries, keys, None, candidates, layout.compression, layout.is_cached)
         return made, cache
 
     def _attend(
         self, q: jax.Array, keys: list[KeySet], layout: Layout, is_lost: jax.Array | None
     ) -> jax.Array:
-        config, sinks = self.config, self.attn_sink[...]
+        config, sinks, dtype = self.config, self.attn_sink[...], q.dtype
         q = in_dtype_of(keys[0].kv, q)
         options: dict[str, Any] = {
             "value_dim": config.head_dim,
@@ -373,11 +378,11 @@ class CompressedAttention(nnx.Module):
         else:
             # Every device has the window, which must count once.
             is_first = lax.axis_index(layout.context_axis) == 0
-            ends = keys[0].kv.shape[1] if keys[0].ends is None else keys[0].ends
+            ends = jnp.iinfo(jnp.int32).max if keys[0].ends is None else keys[0].ends
             keys = [replace(keys[0], ends=jnp.where(is_first, ends, 0)), keys[1]]
             parts = sparse_mla(q, keys, return_lse=True, **options)
             out = merge_attention(*parts, axis_name=layout.context_axis, sinks=sinks)
-        out = lax.collapse(config.rope(out, -layout.positions), 2)
+        out = lax.collapse(config.rope(out.astype(dtype), -layout.positions), 2)
         out = project(self.wo_b, project_groups(self.wo_a, out, config.output_groups))
         return out if is_lost is None else jnp.where(is_lost[..., None], jnp.nan, out)
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa._core.dims import Dim
 from jax_dsa.nnx._layers import compact_state, fields
-from jax_dsa.nnx._layers.caches import Cache, check_cache, state_sizes
+from jax_dsa.nnx._layers.caches import Cache, check_cache, present, state_sizes
 from jax_dsa.nnx._layers.config import IndexerConfig, check_fit
 from jax_dsa.nnx._layers.indexer_steps import IndexerSteps, Selection
 from jax_dsa.nnx._layers.layout import Layout, checked_tokens, lay_out
@@ -151,4 +151,4 @@ class Indexer(IndexerSteps):
         chosen, _ = self._choose(x, q_latent, keys, layout)
         if chosen.keys is not None:
             return chosen._replace(keys=chosen.keys[:, : x.shape[1] // layout.compression])
-        return chosen._replace(cache={"keys": keys} | ({} if state is None else {"recent": state}))
+        return chosen._replace(cache=present(keys=keys, recent=state))

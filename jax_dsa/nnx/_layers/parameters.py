@@ -76,6 +76,7 @@ class Parameters:
             param_dtype=self.param_dtype,
             kernel_init=self.kernel_init,
             preferred_element_type=jnp.float32 if wide else None,
+            dot_general=_dot_by_itself,
             kernel_metadata=self.metadata(*axes),
             rngs=self.rngs,
         )
@@ -83,6 +84,11 @@ class Parameters:
     def norm[N: (RMSNorm, LayerNorm)](self, kind: type[N], width: int, epsilon: float) -> N:
         """Its parameters are float32 whatever `param_dtype` is, as the models keep them."""
         return kind(width, epsilon=epsilon, use_fast_variance=False, rngs=self.rngs)
+
+
+def _dot_by_itself(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
+    """XLA merges the products of one input, for which it would join their kernels on each step."""
+    return jax.lax.dot_general(*jax.lax.optimization_barrier((x, kernel)), *arguments, **options)
 
 
 def project(linear: nnx.Linear, x: jax.Array) -> jax.Array:

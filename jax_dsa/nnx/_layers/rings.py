@@ -64,6 +64,7 @@ class Rings:
         """An entry of the page table of `_rows`."""
         layout = self.layout
         if self._follows_pages:
+            assert layout.length is not None
             starts = layout.starts[..., None] if layout.is_packed else 0
             return (starts + positions // layout.compression) // layout.length
         return places(layout.positions)[..., None] if layout.is_packed else 0
