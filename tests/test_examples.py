@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.compatibility.compiling import QUICK_XLA_FLAGS
+
 
 def output_of(example, *arguments):
     script = Path(__file__).parent.parent / "examples" / example
@@ -29,3 +31,8 @@ def test_the_quick_start_on_a_gpu(arguments, expected):
 
 def test_two_pools_equal_one():
     assert "Two pools and one differ by" in output_of("two_pools.py")
+
+
+def test_speculative_decoding_equals_a_clean_prefill(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", QUICK_XLA_FLAGS)
+    assert "rejected drafts, decode and prefill differ by" in output_of("speculative_decoding.py")
