@@ -81,6 +81,9 @@ def _try(library: Library) -> None:
         "attention_backward": partial(_attention, backward=True),
         "attention_unions": partial(_attention, backward=True, queries=2048, keys=1024),
         "attention_deterministic": partial(_attention, backward=True, deterministic=True),
+        "attention_key_sets": _quantized_attention,
+        "grouped_forward": partial(_grouped_attention, backward=False),
+        "grouped_backward": partial(_grouped_attention, backward=True),
     }
     program = _compare("native", library.platform, trials[library.name]())
     if not any(target in program for target in library.targets):
@@ -139,3 +142,20 @@ def _attention(
 
     shapes = (queries, 8, 576), (keys, 576)
     return attend, tuple(_small_integers(np.float16, *shape) for shape in shapes)
+
+
+def _quantized_attention() -> Trial:
+    def attend(implementation: str, q: jax.Array, kv: jax.Array) -> jax.Array:
+        cache = jax_dsa.quantize_latents(kv, "v4")
+        return jax_dsa.sparse_mla(q, cache, ends=100, value_dim=512, implementation=implementation)
+
+    return attend, (_small_integers(jnp.bfloat16, 2, 8, 512), _small_integers(np.float32, 128, 512))
+
+
+def _grouped_attention(backward: bool) -> Trial:
+    def attend(implementation: str, q: jax.Array, k: jax.Array) -> jax.Array:
+        options: Any = {"ends": jnp.arange(len(q)) + 1, "implementation": implementation}
+        out, pull_back = jax.vjp(lambda k: jax_dsa.sparse_attention(q, k, k, **options), k)
+        return pull_back(out)[0] if backward else out
+
+    return attend, tuple(_small_integers(np.float16, 100, heads, 64) for heads in (4, 2))

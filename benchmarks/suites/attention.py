@@ -11,6 +11,7 @@ import numpy as np
 import jax_dsa
 from benchmarks.arrays import normal, sample_rows, scramble, to_numpy
 from benchmarks.cases import Case, Check, Contender, Jax, Table, Torch
+from benchmarks.overlap import chosen_keys
 from benchmarks.peers import flashmla
 
 TOLERANCE = 3e-2  # A few bfloat16 roundings, as a share of the largest entry.
@@ -41,6 +42,10 @@ def tables(smoke: bool) -> list[Table]:
             "Attention, training",
             [_training(model, queries, keys) for model in models],
             "The loss has an indexer of 64 heads by 128 channels, and includes its gradients.",
+        ),
+        Table(
+            "Attention, training on drifting selections",
+            [_training(model, queries, keys, is_drifting=True) for model in models],
         ),
         Table("Attention, decode", [_decode(m, b, keys) for m in models for b in batches]),
     ]
@@ -106,11 +111,13 @@ def _decode(model: Model, batch: int, keys: int) -> Case:
     return Case(f"{model}, batch {batch}", inputs, contenders, expect, assert_close, 10, True)
 
 
-def _training(model: Model, queries: int, keys: int) -> Case:
+def _training(model: Model, queries: int, keys: int, is_drifting: bool = False) -> Case:
     """Each contender returns first a result with a row for each query, which is checked."""
 
     def inputs() -> tuple[dict[str, jax.Array], jax.Array, jax.Array]:
         q, kv, indices = _inputs(model, (queries,), keys)
+        if is_drifting:
+            indices = chosen_keys("drifting", queries, keys, model.k)
         rows = {
             "q": q,
             "d_out": normal(2, (queries, model.heads, model.value_dim)),
@@ -162,4 +169,5 @@ def _training(model: Model, queries: int, keys: int) -> Case:
     ]
     repeatable = functools.partial(both_ways, None, deterministic=True)
     contenders.insert(2, Jax("the same, deterministic", repeatable, True, check=check(both_ways)))
+    contenders = contenders[:3] if is_drifting else contenders
     return Case(str(model), inputs, contenders, expect, check(forward), 1, True)

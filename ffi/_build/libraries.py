@@ -87,6 +87,7 @@ LIBRARIES = (
         jax_dsa_union_mla_backward_v1="JaxDsaUnionMlaBackwardV1",
     ),
     _for_hopper("attention_deterministic", jax_dsa_exact_mla_backward_v1="JaxDsaExactMlaBackwardV1"),
+    _for_hopper("attention_key_sets", jax_dsa_key_sets_v1="JaxDsaKeySetsV1"),
     _for_hopper("grouped_forward", jax_dsa_grouped_v1="JaxDsaGroupedV1"),
     _for_hopper("grouped_backward", jax_dsa_grouped_backward_v1="JaxDsaGroupedBackwardV1"),
 )

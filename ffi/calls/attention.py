@@ -20,18 +20,22 @@ FORWARD = "jax_dsa_sparse_mla_v1"
 BACKWARD = "jax_dsa_sparse_mla_backward_v1"
 EXACT_BACKWARD = "jax_dsa_exact_mla_backward_v1"
 
-TILE = 64
+TILE, VALUE_DIM = 64, 512
 HEAD_OPERANDS = "d_out", "lse", "kept", "d_common"  # They follow the slots in a backward pass.
 
 
 def refusal(*, q: jax.Array, indices: jax.Array, value_dim: int, **_: Any) -> str | None:
     """bfloat16 or float16, 512 or 576 channels with `value_dim=512`, and any number of heads."""
+    return unfit_latents(q, value_dim) or symbolic_slots(indices)
+
+
+def unfit_latents(q: jax.Array, value_dim: int) -> str | None:
     heads, channels = q.shape[-2:]
-    if channels not in (512, 576) or value_dim != 512:
+    if channels not in (512, 576) or value_dim != VALUE_DIM:
         return f"kv must have 512 or 576 channels and value_dim=512, got {channels} and {value_dim}"
     if q.dtype.itemsize != 2 or is_symbolic_dim(heads):
         return f"q must be bfloat16 or float16 with static heads, got {jax.typeof(q)}"
-    return symbolic_slots(indices)
+    return None
 
 
 def forward(
@@ -48,19 +52,22 @@ def forward(
     rows = entries * queries
     kv = _split(indices, keys.shape[1], rows, heads)
     load("attention_forward", "cuda")
-    scratch_rows = rows * kv.splits if kv.splits > 1 else 0
-    results = (
-        jax.ShapeDtypeStruct((rows, heads, value_dim), q.dtype),
-        jax.ShapeDtypeStruct((rows, heads), jnp.float32),
-        jax.ShapeDtypeStruct((scratch_rows, heads, value_dim), q.dtype),
-        jax.ShapeDtypeStruct((scratch_rows, heads), jnp.float32),
-    )
-    out, lse, _split_out, _split_lse = jax.ffi.ffi_call(FORWARD, results)(
+    out, lse, *_scratch = jax.ffi.ffi_call(FORWARD, forward_results(q, kv.splits))(
         *_leading_operands(q, keys, kv),
         sinks_operand(sinks, heads),
         scale=np.float32(scale),
     )
     return {"out": out.reshape(*q.shape[:-1], value_dim), "lse": lse.reshape(q.shape[:-1])}
+
+
+def forward_results(q: jax.Array, splits: int) -> list[jax.ShapeDtypeStruct]:
+    """`out` and `lse` by rows, and then split-KV's scratch for both."""
+    rows, heads = q.shape[0] * q.shape[1], q.shape[3]
+    return [
+        jax.ShapeDtypeStruct((count, heads, *vector), dtype)
+        for count in (rows, rows * splits if splits > 1 else 0)
+        for vector, dtype in (([VALUE_DIM], q.dtype), ([], jnp.dtype(jnp.float32)))
+    ]
 
 
 def backward(**call: Any) -> Arrays:

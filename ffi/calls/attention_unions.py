@@ -71,12 +71,7 @@ def _forward(call: one_query.Call) -> tuple[Arrays, jax.Array]:
     """The results, and the scratch."""
     load("attention_unions", "cuda")
     q, value_dim = call["q"], call["value_dim"]
-    rows = q.shape[0] * q.shape[1], q.shape[3]
-    results = (
-        jax.ShapeDtypeStruct((*rows, value_dim), q.dtype),
-        jax.ShapeDtypeStruct(rows, jnp.float32),
-        _scratch(call),
-    )
+    results = *one_query.forward_results(q, splits=1)[:2], _scratch(call)
     out, lse, scratch = jax.ffi.ffi_call(FORWARD, results)(
         *one_query.operands_with_whole_rows(call),
         one_query.sinks_operand(call["sinks"], q.shape[3]),

@@ -69,9 +69,9 @@ def forward(
 ) -> Arrays:
     load("grouped_forward", "cuda")
     table, indices = _table_of(**call), call.get("indices")
-    lse = jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32)
     scratch = _scratch(q, table, indices, _FORWARD_ROWS, memory_budget)
-    out, lse, _scratch_out = jax.ffi.ffi_call(FORWARD, (q, lse, scratch))(
+    results = q, jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32), scratch
+    out, lse, _scratch_out = jax.ffi.ffi_call(FORWARD, results)(
         q, *_key_operands(**call), or_empty(sinks, jnp.float32), scale=np.float32(scale)
     )
     return {"out": out, "lse": lse}

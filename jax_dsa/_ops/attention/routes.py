@@ -10,7 +10,7 @@ from jax_dsa._ops.attention.signature import over_indices, over_windows
 from jax_dsa._ops.attention.windows_as_slots import backward_as_slots, forward_as_slots
 from jax_dsa.ffi.calls import attention as hopper
 from jax_dsa.ffi.calls import attention_unions as hopper_unions
-from jax_dsa.ffi.calls import grouped
+from jax_dsa.ffi.calls import grouped, key_sets
 from jax_dsa.kernels import attention as triton
 from jax_dsa.kernels.attention import sharing
 
@@ -18,6 +18,7 @@ _HOPPER_UNIONS = Route(
     "hopper_unions", "native", HOPPER, hopper_unions.forward, hopper_unions.refusal
 )
 _HOPPER = Route("hopper", "native", HOPPER, hopper.forward, hopper.refusal)
+_HOPPER_WINDOWS = Route("hopper", "native", HOPPER, key_sets.windows, key_sets.windows_refusal)
 _GROUPED_UNIONS = Route("hopper_unions", "native", HOPPER, grouped.forward, grouped.unions_refusal)
 _GROUPED_TILES = Route("hopper_tiles", "native", HOPPER, grouped.forward, grouped.windows_refusal)
 _UNIONS = Route("triton_unions", "triton", NVIDIA, sharing.unions, sharing.unions_refusal)
@@ -65,7 +66,7 @@ MLA, MLA_BACKWARD = over_indices(
 )
 MLA_WINDOWS, MLA_WINDOWS_BACKWARD = over_windows(
     "sparse_mla (windows)",
-    forward=[forward_as_slots(_HOPPER), forward_as_slots(_TRITON), _WINDOWS_REFERENCE],
+    forward=[_HOPPER_WINDOWS, forward_as_slots(_TRITON), _WINDOWS_REFERENCE],
     backward=[backward_as_slots(_D_HOPPER), backward_as_slots(_D_TRITON), _D_WINDOWS_REFERENCE],
 )
 GROUPED, GROUPED_BACKWARD = over_indices(

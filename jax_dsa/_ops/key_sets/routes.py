@@ -8,9 +8,11 @@ from jax_dsa._core.targets import ANYWHERE, HOPPER, NVIDIA
 from jax_dsa._ops.key_sets import reference
 from jax_dsa._ops.key_sets.backward import set_by_set
 from jax_dsa._ops.key_sets.signature import over_sets
+from jax_dsa.ffi.calls import key_sets as hopper
 from jax_dsa.kernels import key_sets as triton
 
 _FORWARD = [
+    Route("hopper", "native", HOPPER, hopper.forward, hopper.refusal),
     Route("triton", "triton", NVIDIA, triton.forward, triton.refusal),
     reference_route(reference.attention),
 ]

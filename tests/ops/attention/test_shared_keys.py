@@ -191,6 +191,6 @@ def test_a_prompt_takes_the_route_both_ways(kind, keys, caplog):
         return jax.jit(with_gradients(attend))(operands, d_out)
 
     with caplog.at_level("DEBUG", "jax_dsa"):
-        actual = run(None)
+        actual = run("triton")
     assert caplog.text.count("route triton_unions") == 2
     dense.assert_close(actual, jax.tree.map(lambda x: np.asarray(x, np.float64), run("xla")), BF16)
