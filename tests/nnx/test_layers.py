@@ -397,3 +397,21 @@ def test_kernels_agree_with_the_reference():
     for got, want in itertools.zip_longest(*map(jax.tree.leaves, results)):
         got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
         assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
+
+
+def test_training_saves_no_copy_of_a_matrix_and_only_inference_keeps_products_apart():
+    layer = build(SparseAttention, ATTENTION, INDEXER)
+
+    def forward(layer, x):
+        return layer(x).out
+
+    def saved(layer, x):
+        return jax.tree.leaves(jax.vjp(forward, layer, x)[1])
+
+    def barriers_on(kernel, f):
+        lines = jax.jit(f).lower(layer, X).as_text().splitlines()
+        kind = "tensor<{}x{}xf32>".format(*kernel.shape)
+        return sum("optimization_barrier" in line and kind in line for line in lines)
+
+    for linear in (layer.q_a_proj, layer.kv_a_proj_with_mqa):
+        assert barriers_on(linear.kernel, forward) and not barriers_on(linear.kernel, saved)

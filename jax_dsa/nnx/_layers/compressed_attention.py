@@ -257,7 +257,7 @@ class CompressedAttention(nnx.Module):
         loss, are_own = None, indices is None and self.indexer is not None
         if self.indexer is not None:
             own, candidates = self.indexer._choose(
-                x, q_latent, shared.index_keys, layout, shared.candidates
+                *lax.stop_gradient((x, q_latent)), shared.index_keys, layout, shared.candidates
             )
             shared = replace(shared, indices=own.indices, candidates=candidates)
         if indices is not None:
@@ -354,7 +354,7 @@ class CompressedAttention(nnx.Module):
         if self.indexer is not None:
             source = latents if self.indexer.config.key_source == "entries" else x
             keys, pending_keys = self.indexer._keys(
-                source, layout, stored.get("index_keys"), state.get("indexer")
+                lax.stop_gradient(source), layout, stored.get("index_keys"), state.get("indexer")
             )
         if earlier is not None and earlier.compression == layout.compression:
             candidates = earlier.candidates

@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa._core.dims import Dim
@@ -146,6 +147,7 @@ class Indexer(IndexerSteps):
     def _select(
         self, x: jax.Array, q_latent: jax.Array, layout: Layout, cache: Cache | None
     ) -> Selection:
+        x, q_latent = lax.stop_gradient((x, q_latent))
         stored, state = (cache["keys"], cache.get("recent")) if cache else (None, None)
         keys, state = self._keys(x, layout, stored, state)
         chosen, _ = self._choose(x, q_latent, keys, layout)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 
 from jax_dsa._core import checks
 from jax_dsa._core.dims import Dim
@@ -60,7 +59,7 @@ jax.export.register_namedtuple_serialization(Selection, serialized_name="jax_dsa
 
 
 class IndexerSteps(nnx.Module):
-    """Makes keys and chooses among them. No gradient reaches its inputs."""
+    """Makes keys and chooses among them. Its owner stops the gradients of the inputs."""
 
     def __init__(
         self,
@@ -103,7 +102,6 @@ class IndexerSteps(nnx.Module):
         self, source: jax.Array, layout: Layout, stored: Keys | None, state: jax.Array | None
     ) -> tuple[Keys, jax.Array | None]:
         """All the keys and the new state. With no cache, the keys are floats, not yet rounded."""
-        source = lax.stop_gradient(source)
         if self._compresses:
             keys, state = self.compressor(source, layout, state)
         else:
@@ -123,7 +121,6 @@ class IndexerSteps(nnx.Module):
     ) -> tuple[Selection, Candidates | None]:
         """The selection from `_keys`, and the candidates that hold after this layer."""
         config = self.config
-        x, q_latent = lax.stop_gradient((x, q_latent))
         q = project(self.wq_b, q_latent).reshape(*x.shape[:2], config.heads, config.head_dim)
         q = self._rotate(q, layout.positions)
         weights = project(self.weights_proj, x) * (config.heads * config.head_dim) ** -0.5

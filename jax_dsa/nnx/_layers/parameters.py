@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
@@ -88,7 +89,22 @@ class Parameters:
 
 def _dot_by_itself(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
     """XLA merges the products of one input, for which it would join their kernels on each step."""
-    return jax.lax.dot_general(*jax.lax.optimization_barrier((x, kernel)), *arguments, **options)
+
+    def dot(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.dot_general(x, kernel, *arguments, **options)
+
+    def without_barrier(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        """The backward pass would save what comes out of a barrier as one more copy."""
+        (x, kernel), (d_x, d_kernel) = operands, tangents
+        if isinstance(d_x, SymbolicZero):
+            return dot(x, kernel), dot(x, d_kernel)
+        if isinstance(d_kernel, SymbolicZero):
+            return dot(x, kernel), dot(d_x, kernel)
+        return jax.jvp(dot, operands, tangents)
+
+    guarded = jax.custom_jvp(lambda *operands: dot(*jax.lax.optimization_barrier(operands)))
+    guarded.defjvp(without_barrier, symbolic_zeros=True)
+    return guarded(x, kernel)
 
 
 def project(linear: nnx.Linear, x: jax.Array) -> jax.Array:
