@@ -85,3 +85,14 @@ def test_a_ring_of_single_tokens_as_earlier_releases_stored_it(width):
             fed = np.where((start <= positions) & (positions < end), positions, -1)
             state = compress(compressor, values, fed, *state)
         assert_close(state[0][0], expected)
+
+
+def test_a_compressor_that_an_earlier_release_pickled_still_runs():
+    """Such a pickle restores these attributes alone."""
+    compressor, x = compressor_of(2, 8, True), normal(1, 4, HIDDEN)
+    stored = {"group", "width", "ring", "wkv", "wgate", "ape", "norm"}
+    for name in vars(compressor).keys() - stored:
+        if not name.startswith("_"):
+            delattr(compressor, name)
+    entries = compress(compressor, x, np.arange(4)[None])
+    assert_close(entries[0], layers.compressed(compressor, x[0], 2, 8, True))

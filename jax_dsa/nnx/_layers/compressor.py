@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 
 from jax_dsa._core.dims import Dim
@@ -46,7 +47,7 @@ class Compressor(nnx.Module):
     """
 
     def __init__(self, sizes: CompressorSizes, make: Parameters) -> None:
-        self.group, self.width, self.dtype = sizes.group, sizes.width, make.dtype
+        self.group, self.width = sizes.group, sizes.width
         channels = (1 + sizes.overlap) * self.width
         self.wkv = make.linear(sizes.hidden_size, channels, ("hidden", None), wide=True)
         if self.group > 1:
@@ -70,8 +71,9 @@ class Compressor(nnx.Module):
             else:
                 pooled, state = self._go_on(tokens, layout, state)
             entries = pooled.mean[..., -self.width :]
-        dtype = jnp.result_type(x, self.wkv.kernel[...]) if self.dtype is None else self.dtype
-        return self.norm(entries.astype(dtype)), state
+        # The projections' results are float32, but entries take the dtype that they computed in.
+        x, _ = promote_dtype((x, self.wkv.kernel[...]), dtype=self.wkv.dtype)
+        return self.norm(entries.astype(x.dtype)), state
 
     def _gates(self, x: jax.Array, layout: Layout) -> jax.Array:
         gates = project(self.wgate, x)
