@@ -3,6 +3,7 @@
 Each key has a *rounder*. In float32, `(x + rounder) - rounder` is a whole number of some unit, and
 that unit is so large that no sum for the key needs more than float64's 53 bits. Additions in
 float64 then never round, so their order cannot matter. NaN and infinity spread as they always do.
+The CUDA kernels count the units in integers, and give the same kind of sums.
 
 JAX may have float64 turned off, so an array of sums is typed as twice as many float32 channels.
 """

@@ -1,6 +1,6 @@
 """The FFI targets that came after format version 1 keep their formats too.
 
-`later/few_heads.bin` is `export()`, serialized by jax 0.12.1. Never write it again.
+Each `later/NAME.bin` is `export(NAME)`, serialized by jax 0.12.1. Never write one again.
 """
 
 from functools import partial
@@ -16,14 +16,37 @@ from tests.compatibility import custom_calls
 from tests.compatibility.handlers import Handler, handlers_of
 from tests.support import dense, programs
 
-STORED = Path(__file__).parent / "later" / "few_heads.bin"
-SHAPES = (2048, 8, 576), (1500, 576), (8,)
 BACKWARD = "q kv indices lengths d_out lse kept d_common"
+GROUPED = "q keys values indices starts ends page_table"
+KEY_SET = "values_{0} scales_{0} page_table_{0} indices_{0} starts_{0} ends_{0}"
+# For each stored export: its targets' operands, results and attributes.
 FORMATS = {
-    "jax_dsa_union_mla_v1": ("q kv indices lengths sinks", "out lse scratch"),
-    "jax_dsa_union_mla_backward_v1": (BACKWARD, "d_q d_kv scratch"),
-    "jax_dsa_exact_mla_backward_v1": (f"{BACKWARD} rounders", "d_q d_kv scratch"),
+    "few_heads": {
+        "jax_dsa_union_mla_v1": ("q kv indices lengths sinks", "out lse scratch", "scale key_cost"),
+        "jax_dsa_union_mla_backward_v1": (BACKWARD, "d_q d_kv scratch", "scale key_cost"),
+        "jax_dsa_exact_mla_backward_v1": (
+            f"{BACKWARD} rounders",
+            "d_q d_kv scratch",
+            "scale key_cost",
+        ),
+    },
+    "grouped": {
+        "jax_dsa_grouped_v1": (f"{GROUPED} sinks", "out lse scratch", "scale"),
+        "jax_dsa_grouped_backward_v1": (
+            f"{GROUPED} d_out shift bias key_rounders value_rounders",
+            "d_q d_keys d_values scratch",
+            "scale",
+        ),
+    },
+    "key_sets": {
+        "jax_dsa_key_sets_v1": (
+            f"q sinks {KEY_SET.format(0)} {KEY_SET.format(1)}",
+            "out lse split_out split_lse",
+            "scale format_0 format_1",
+        ),
+    },
 }
+TARGETS = {target: names for some in FORMATS.values() for target, names in some.items()}
 
 needs_the_exporting_jax = pytest.mark.skipif(
     jax.__version_info__ < (0, 12, 1), reason="the export was written by jax 0.12.1"
@@ -37,39 +60,81 @@ def attend_both_ways(q, kv, sinks, implementation):
     return [(out, pull_back(out)) for out, pull_back in passes]
 
 
-def export():
+def attend_in_groups(q, k, v, sinks, implementation):
+    indices, ends = (jnp.arange(64) + 7 * jnp.arange(len(q))[:, None]) % 620, jnp.arange(len(q))
+    attend = partial(jax_dsa.sparse_attention, sinks=sinks, implementation=implementation)
+
+    def over_pages(q, *stored):
+        pools = (x.reshape(60, 10, *x.shape[1:]) for x in stored)
+        paged = (jax_dsa.PagedKeys(pool, 58 - jnp.arange(60)) for pool in pools)
+        return attend(q, *paged, starts=ends - 90, ends=ends)
+
+    calls = *(partial(attend, indices=indices, deterministic=x) for x in (False, True)), over_pages
+    passes = (jax.vjp(call, q, k, v) for call in calls)
+    return [(out, pull_back(out)) for out, pull_back in passes]
+
+
+def attend_to_sets(q, kv, sinks, implementation):
+    def attend(format):
+        width = 576 if format == "v3.2" else 512
+        plain = kv[..., :width]
+        pool = jax_dsa.quantize_latents(plain, format)
+        sets = [
+            jax_dsa.KeySet(plain[0], starts=jnp.array([3, 9]), ends=40),
+            jax_dsa.KeySet(
+                jax_dsa.PagedKeys(pool, jnp.array([2, 1])), jnp.arange(200).reshape(2, 100)
+            ),
+        ]
+        options = {"value_dim": 512, "sinks": sinks, "implementation": implementation}
+        return jax_dsa.sparse_mla(q[..., :width], sets, **options)
+
+    return [attend(format) for format in ("v3.2", "v3.2_no_rope", "v4", "v4.1", "v4.1_fp4")]
+
+
+CALLS = {
+    "few_heads": (attend_both_ways, [(2048, 8, 576), (1500, 576), (8,)]),
+    "grouped": (attend_in_groups, [(600, 32, 64), (600, 8, 64), (600, 8, 64), (32,)]),
+    "key_sets": (attend_to_sets, [(2, 8, 576), (3, 64, 576), (8,)]),
+}
+
+
+def export(name):
+    call, shapes = CALLS[name]
     return jax.export.export(
-        jax.jit(partial(attend_both_ways, implementation="native")),
+        jax.jit(partial(call, implementation="native")),
         platforms=["cuda"],
         disabled_checks=jax_dsa.EXPORT_DISABLED_CHECKS,
-    )(*(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in SHAPES))
+    )(*(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
 
 
-def stored_export():
-    return jax.export.deserialize(bytearray(STORED.read_bytes()))
+def stored_export(name):
+    path = Path(__file__).parent / "later" / f"{name}.bin"
+    return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
 def test_every_target_has_a_format():
-    assert set(jax_dsa.ffi.TARGETS) == {*custom_calls.FORMATS, *FORMATS}
+    assert set(jax_dsa.ffi.TARGETS) == {*custom_calls.FORMATS, *TARGETS}
 
 
-@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_handler_keeps_its_order(target):
-    operands, results = map(str.split, FORMATS[target])
-    assert handlers_of(target) == {"cuda": Handler(operands, results, ["scale", "key_cost"])}
+    assert handlers_of(target) == {"cuda": Handler(*map(str.split, TARGETS[target]))}
 
 
 @needs_the_exporting_jax
-def test_the_stored_export_calls_each_target():
-    assert programs.kernel_targets(stored_export().mlir_module()) >= set(FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_stored_export_calls_each_target(name):
+    assert programs.kernel_targets(stored_export(name).mlir_module()) >= set(FORMATS[name])
 
 
 @needs_the_exporting_jax
 @pytest.mark.gpu
 @pytest.mark.hopper
-def test_the_stored_export_agrees_with_the_reference():
-    operands = [jax.random.normal(jax.random.key(i), x, jnp.bfloat16) for i, x in enumerate(SHAPES)]
-    expected = jax.jit(partial(attend_both_ways, implementation="xla"))(*operands)
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_stored_export_agrees_with_the_reference(name):
+    call, shapes = CALLS[name]
+    operands = [jax.random.normal(jax.random.key(i), x, jnp.bfloat16) for i, x in enumerate(shapes)]
+    expected = jax.jit(partial(call, implementation="xla"))(*operands)
     jax_dsa.ffi.register("cuda")
-    actual = stored_export().call(*operands)
+    actual = stored_export(name).call(*operands)
     dense.assert_close(actual, jax.tree.map(np.float64, expected), jnp.bfloat16)

@@ -123,10 +123,26 @@ def test_quantized_sets(implementation, descriptions):
 @with_native
 @pytest.mark.gpu
 @pytest.mark.parametrize("descriptions", WIDE, ids=", ".join)
-@pytest.mark.parametrize(("queries", "heads", "dtype"), [(2, 128, F16), (70, 64, BF16)], ids=str)
+@pytest.mark.parametrize(("queries", "heads", "dtype"), [(2, 128, BF16), (70, 8, F16)], ids=str)
 def test_the_models_sizes(implementation, descriptions, queries, heads, dtype):
+    if implementation == "native" and descriptions not in PLAIN:
+        dtype = BF16  # It decodes to nothing else.
     sizes = {"queries": queries, "heads": heads, "channels": channels_for(descriptions)}
     assert_sets(descriptions, dtype, **sizes, implementation=implementation)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [None, "v4"])
+def test_long_windows_and_rows_with_holes(format):
+    """A task has several runs of tiles, of which some hold no key."""
+    q, kv = normal(BF16, (140, 4, 512), (5000, 512))
+    kv = jax_dsa.quantize_latents(kv, format) if format else kv
+    indices = ragged_indices((140,), 2200, 5000)
+    indices[:, 100:1300] = -1
+    sets = [KeySet(kv, ends=np.arange(140) * 36), KeySet(kv, indices)]
+    attend = partial(jax_dsa.sparse_mla, value_dim=512, scale=0.1, return_lse=True)
+    expected = jax.jit(partial(attend, implementation="xla"))(q, sets)
+    dense.assert_close(jax.jit(attend)(q, sets), jax.tree.map(np.float64, expected), BF16)
 
 
 def test_plain_beside_quantized_keys_with_narrow_values(implementation):

@@ -1,7 +1,7 @@
 // The formats of quantized latents, and their decoding to bfloat16 in registers.
 //
-// A lane holds a piece of 16 bytes from each run of 64 bytes of a key. jax_dsa's manual has the
-// layouts.
+// A lane holds a piece of 16 bytes from each run of 64 bytes of a key. docs/reference/formats.md
+// has the layouts.
 
 #pragma once
 
@@ -48,18 +48,17 @@ __device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+// Unlike a shift, this takes no instruction.
+__device__ inline uint16_t half_of(uint32_t word, int which) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[which];
+}
+
 // These give one of the pairs of codes in a word as bfloat16, exactly.
 __device__ inline uint32_t e4m3_pair(uint32_t codes, int pair) {
   uint32_t halves;
-  if (pair == 0) {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; cvt.rn.f16x2.e4m3x2 %0, low; }"
-        : "=r"(halves)
-        : "r"(codes));
-  } else {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; cvt.rn.f16x2.e4m3x2 %0, high; }"
-        : "=r"(halves)
-        : "r"(codes));
-  }
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(half_of(codes, pair)));
   const float2 x = unpack<half>(halves);
   return pack<nv_bfloat16>(x.x, x.y);
 }
@@ -72,10 +71,10 @@ __device__ inline uint32_t e2m1_pair(uint32_t codes, int pair) {
                         kTwoToThe126);
 }
 
-// Loads 16 bytes past L1, and brings the rest of their line into L2.
-__device__ inline uint4 stream_piece(const uint4* from) {
+// Loads 16 bytes, and brings the rest of their line into L2.
+__device__ inline uint4 load_with_line(const uint4* from) {
   uint4 x;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
                : "l"(from));
   return x;
@@ -109,8 +108,11 @@ class HalfLatent {
         __ldg(reinterpret_cast<const Words*>(find(all_scales, kLayout.scale_bytes)) + kHalf);
     const auto* from = reinterpret_cast<const uint4*>(find(values, kLayout.value_bytes())) + part();
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) pieces[run] = stream_piece(from + 4 * (kFirstRun + run));
+    for (int run = 0; run < kRuns; ++run)
+      pieces[run] = load_with_line(from + 4 * (kFirstRun + run));
   }
+
+  __device__ uint32_t any_word() const { return pieces[0].x; }
 
   // Calls `store(panel, piece, x)` for each piece of bfloat16 that comes of a run.
   template <typename Store>

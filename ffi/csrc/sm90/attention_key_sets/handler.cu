@@ -56,6 +56,8 @@ struct SetOperands {
     set.slots = slots, set.positions = max_pages * page_size;
     set.pages = pages, set.max_pages = max_pages, set.page_size = page_size;
     set.format = Format(format);
+    set.value_bytes = layout_of(set.format).value_bytes();
+    set.scale_bytes = layout_of(set.format).scale_bytes;
     return true;
   }
 };

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   auto& shared = block_memory<Shared<kHasTail>>();
   if (threadIdx.x < kStages) {
     auto& notes = shared.notes[threadIdx.x];
-    for (uint64_t& full : notes.full) mbarrier_init(shared_address(&full), kWarpgroupArrivals);
+    for (uint64_t& full : notes.full) mbarrier_init(shared_address(&full), kWarpgroupThreads);
     mbarrier_init(shared_address(&notes.scored), kWarpgroupArrivals);
     for (uint64_t& empty : notes.empty) mbarrier_init(shared_address(&empty), kWarpgroupArrivals);
   }

@@ -7,6 +7,7 @@
 #include "sm90/attention_key_sets/formats.cuh"
 #include "sm90/common/mbarrier.cuh"
 #include "sm90/common/named_barrier.cuh"
+#include "sm90/common/tma.cuh"
 
 namespace jax_dsa::sm90::attention::key_sets {
 
@@ -20,9 +21,21 @@ struct KeySet {
   const int32_t* indices;     // [queries, slots] or null
   const int32_t* starts;      // [queries] or null
   const int32_t* ends;        // [queries] or null
-  uint32_t slots, positions, pages, max_pages;
+  uint32_t slots, positions, pages, max_pages, value_bytes, scale_bytes;
   Divisor page_size;
   Format format;
+
+  // Four lanes bring a quantized key into L2.
+  __device__ void prefetch(uint32_t row) const {
+    if (row == kAbsent || !scales) return;
+    const uint32_t part = threadIdx.x % 4;
+    const char* const key = values + size_t{row} * value_bytes + 64 * part;
+#pragma unroll
+    for (uint32_t byte = 0; byte < 640; byte += 256) {
+      if (byte + 64 * part < value_bytes) prefetch_sector(key + byte);
+    }
+    if (part == 3) prefetch_sector(scales + size_t{row} * scale_bytes);
+  }
 };
 
 // The sets stand in for kv, indices and lengths.
@@ -33,6 +46,12 @@ struct Problem : attention::Problem {
 constexpr int kBlockThreads = 4 * kWarpgroupThreads;
 constexpr int kStages = 2;
 constexpr int kRunTiles = 16;  // The producer looks up the keys of so many tiles at once.
+
+// Where the keys of a run lie in their sets. Of each 16 slots, i and i + 8 form a pair.
+struct RunRows {
+  uint2 pairs[kRunTiles][kTile / 2];
+  uint32_t tiles_with_keys[4];  // As each warp of the producer found them.
+};
 
 template <bool kHasTail>
 struct Shared {
@@ -50,8 +69,8 @@ struct Shared {
   // The last panel holds any tail of the keys until they are scored, and then the softmax weights.
   Matrix<kTile, kValueDim + kPanelSide> stages[kStages];
   Notes notes[kStages];
-  uint2 rows[kRunTiles][kTile / 2];
-  uint32_t tiles_with_keys[4];  // As each warp of the producer found them.
+  RunRows rows;
+  uint32_t unread[kWarpgroupThreads];  // For the producer's `wait_for`.
 };
 
 // Named barriers.

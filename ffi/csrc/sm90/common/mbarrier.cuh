@@ -34,6 +34,16 @@ __device__ inline void mbarrier_arrive_as_warp(uint32_t barrier) {
       : "memory");
 }
 
+// The same for an mbarrier that counts every lane.
+__device__ inline void mbarrier_arrive_as_lanes(uint32_t barrier) {
+  if constexpr (kWarpArrivals > 1) return mbarrier_arrive(barrier);
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared.b64 _, [%0], 32; }" ::
+          "r"(barrier)
+      : "memory");
+}
+
 // Arrives, and makes the phase last until TMA or `st.async` has also delivered `bytes`.
 __device__ inline void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -43,11 +53,6 @@ __device__ inline void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t byte
 // Arrives once this thread's earlier `cp.async` copies have landed.
 __device__ inline void mbarrier_arrive_after_cp_async(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// Makes the phase last until this thread's earlier `cp.async` copies have landed. It is no arrival.
-__device__ inline void mbarrier_expect_cp_async(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits for the end of the phase with this parity. On a new mbarrier, parity 1 passes at once.

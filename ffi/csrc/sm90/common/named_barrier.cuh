@@ -20,7 +20,7 @@ __device__ inline void named_barrier_arrive(int name, int threads) {
 __device__ inline bool named_barrier_or(int name, int threads, bool x) {
   uint32_t any = x;
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, "
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, "
       "p; }"
       : "+r"(any)
       : "r"(name), "r"(threads)

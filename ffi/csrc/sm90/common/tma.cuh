@@ -54,9 +54,13 @@ __device__ inline void tma_load_rows(uint32_t to, const CUtensorMap& map, int ro
       : "memory");
 }
 
-// Brings global memory into L2.
+// These two bring global memory into L2.
 __device__ inline void prefetch_bytes(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+__device__ inline void prefetch_sector(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {

@@ -1,4 +1,5 @@
-// The XLA FFI handler of the backward pass with grouped heads. README.md gives the call's format.
+// The XLA FFI handler of the backward pass with grouped heads. grouped_common/README.md gives the
+// call's format.
 
 #include "sm90/grouped_backward/block.cuh"
 #include "sm90/grouped_common/operands.cuh"

@@ -31,6 +31,7 @@ class ForwardBlock {
     Matrix<kRows, kChannels> q;
     Matrix<kKeys, kChannels> stages[kStages];
     uint64_t full[kStages], empty[kStages];
+    uint32_t is_spoilt;
   };
 
   __device__ static void run(const Problem& problem) {
@@ -39,24 +40,32 @@ class ForwardBlock {
       mbarrier_init(shared_address(shared.full + threadIdx.x), kWarpgroupThreads);
       mbarrier_init(shared_address(shared.empty + threadIdx.x), 2 * kWarpgroupArrivals);
     }
+    if (threadIdx.x == 0) shared.is_spoilt = 0;
     __syncthreads();
     const Task task(problem);
     if (const int role = warpgroup(); role == 2) {
       shrink_registers<56>();
       task.load_heads(shared.q, 32 * warp(), problem.q);  // They land before the first keys do.
       Producer producer{problem, task, shared};
-      walk_until_exact(task, [&](int only) { return is_spoilt(producer.walk(only)); });
+      walk_until_exact(task,
+                       [&](int only) { return is_spoilt(shared, producer.walk(only), only); });
+      cp_async_wait_all();
     } else {
       grow_registers<224>();
       Consumer consumer{problem, task, shared, role};
       if (role == 1) consumer.pass_turn();
-      walk_until_exact(task, [&](int only) { return is_spoilt(consumer.walk(only)); });
+      walk_until_exact(task,
+                       [&](int only) { return is_spoilt(shared, consumer.walk(only), only); });
     }
   }
 
  private:
-  __device__ static bool is_spoilt(bool is_finite) {
-    return named_barrier_or(kBlockBarrier, kThreads, !is_finite);
+  // Only the first walk's answer counts.
+  __device__ static bool is_spoilt(Shared& shared, bool is_finite, int only) {
+    if (only != kAllMembers) return false;
+    if (!is_finite) atomicOr(&shared.is_spoilt, 1);
+    named_barrier_sync(kBlockBarrier, kThreads);
+    return shared.is_spoilt;
   }
 
   // The ring has the order in which the consumers use it: each step's values follow the next keys.

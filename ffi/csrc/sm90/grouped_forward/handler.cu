@@ -1,5 +1,5 @@
-// The XLA FFI handler of the forward pass with grouped heads. README.md gives the format of the
-// call.
+// The XLA FFI handler of the forward pass with grouped heads. grouped_common/README.md gives the
+// format of the call.
 
 #include "sm90/grouped_common/operands.cuh"
 #include "sm90/grouped_forward/block.cuh"
