@@ -13,7 +13,7 @@ from benchmarks.cases import Case, Jax, Table
 from benchmarks.suites import grouped
 
 LENGTHS = (4096, 8192, 12288, 16384, 20480, 32768, 131072)
-GROUPED_LENGTHS = (16384, 24576, 32768, 40960, 49152, 65536)
+GROUPED_LENGTHS = 12288, 16384, 20480, 24576, 32768, 65536
 
 
 def tables(smoke: bool) -> list[Table]:
