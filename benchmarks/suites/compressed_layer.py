@@ -18,7 +18,8 @@ from jax_dsa.nnx import PRESETS, CompressedAttention, SharedKeys
 PAGE = 256
 DECODE_STEPS = 32
 CHECKED_TOKENS = 8
-TOLERANCE = 0.1  # Of the norm. Both round to bfloat16, and near ties may choose other entries.
+TOLERANCE = 0.03  # Of the norm. Both sides round to bfloat16.
+LEAST_IN_COMMON = 0.9  # Of the chosen entries. A last bit can move a query's FP4 code.
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,10 @@ def workloads(smoke: bool = False) -> list[Workload]:
 
 
 def step(layer: Any, x: jax.Array, positions: jax.Array, cache: Any, placing: Any) -> Any:
-    """The output, the new cache, and any candidates that the layer picks."""
+    """The output and the selection, the new cache, and any candidates that the layer picks."""
     result = layer(x, positions, cache=cache, **placing)
     picks = layer.indexer.config.candidate_blocks is not None
-    return result.out, result.cache, result.shared.candidates if picks else None
+    return (result.out, result.indices), result.cache, result.shared.candidates if picks else None
 
 
 def steps_to_profile(
@@ -113,7 +114,7 @@ def steps_to_profile(
     """For each case, one jitted `step` that donates its cache, and what makes its arguments.
 
     A step may be repeated at the same positions with the cache that it returned. In prefill, the
-    window has then moved on, so the work is the same but some outputs are NaN.
+    window has then moved on, so the step needs a new cache each time.
     """
     jitted = jax.jit(step, donate_argnames="cache")
     return {each.name: (jitted, jax.jit(each.inputs)) for each in workloads(smoke)}
@@ -139,26 +140,34 @@ def _case(workload: Workload) -> Case:
         if workload.steps == 1:
             return step(layer, x, positions, cache, placing)
         cache, (outs, candidates) = jax.lax.scan(one, cache, jnp.arange(workload.steps))
-        return outs[0], cache, outs, candidates
+        return jax.tree.map(lambda x: x[0], outs), cache, outs, candidates
 
-    def expect(layer: Any, x: jax.Array, positions: jax.Array, cache: Any, placing: Any) -> Any:
-        """The first tokens, with every op in plain JAX."""
+    @jax.jit
+    def plainly(layer: Any, x: Any, positions: Any, cache: Any, placing: Any, indices: Any) -> Any:
+        """With every op in plain JAX: the first tokens' output for `indices`, and their own choice."""
         plain = jax.tree.unflatten(
             jax.tree.structure(workload.layer("xla")), jax.tree.leaves(layer)
         )
         if shared := placing["shared"]:
             candidates = jax.tree.map(lambda x: x[:, :CHECKED_TOKENS], shared.candidates)
             placing = placing | {"shared": replace(shared, candidates=candidates)}
-        return step(plain, x[:, :CHECKED_TOKENS], positions[:, :CHECKED_TOKENS], cache, placing)[0]
+        x, positions, indices = (each[:, :CHECKED_TOKENS] for each in (x, positions, indices))
+        (out, _), *_ = step(plain, x, positions, cache, placing | {"indices": indices})
+        return out, step(plain, x, positions, cache, placing)[0][1]
 
-    def check(output: Any, expected: jax.Array) -> None:
-        got, wanted = to_numpy(output[0]), to_numpy(expected)
+    def check(output: Any, inputs: Any) -> None:
+        """The entries are noise, so a few other choices would move the output a long way."""
+        got, chosen = map(to_numpy, output[0])
+        wanted, expected = map(to_numpy, plainly(*inputs, chosen))
         assert np.isfinite(got).all(), "some outputs are not finite"
+        common = (chosen[:, :CHECKED_TOKENS, :, None] == expected[:, :, None]).any(-1).mean()
+        assert common >= LEAST_IN_COMMON, f"only {common:.3f} of its choices are the reference's"
         error = np.linalg.norm(got[:, :CHECKED_TOKENS] - wanted) / np.linalg.norm(wanted)
         assert error < TOLERANCE, f"it is off by {error:.3f} of the norm"
 
     name = f"{workload.name}, {workload.token_bytes:g} bytes a token"
-    return Case(name, workload.inputs, [Jax("jax_dsa", run, ours=True)], expect, check, 1, True)
+    contenders = [Jax("jax_dsa", run, ours=True)]
+    return Case(name, workload.inputs, contenders, lambda *inputs: inputs, check, 1)
 
 
 def _shrunk(attention: Any, indexer: Any) -> tuple[Any, Any]:

@@ -162,10 +162,12 @@ def test_a_scaled_float16_loss_overflows_no_sooner(implementation, monkeypatch, 
 
 
 @pytest.mark.gpu
-def test_outputs_and_the_queries_gradient_repeat_bit_for_bit(on_unions):
-    indices = selection("one repeat", (2, 2000), 300, 3000)
-    *operands, d_out = normal(BF16, (2, 2000, 8, 128), *[(2, 3000, 2, 128)] * 2, (2, 2000, 8, 128))
-    run = jax.jit(with_gradients(partial(jax_dsa.sparse_attention, indices=indices)))
+@pytest.mark.implementations("triton", "native")
+def test_outputs_and_the_queries_gradient_repeat_bit_for_bit(implementation):
+    indices = selection("one repeat", (2, 2200), 300, 3000)
+    *operands, d_out = normal(BF16, (2, 2200, 8, 128), *[(2, 3000, 2, 128)] * 2, (2, 2200, 8, 128))
+    attend = partial(jax_dsa.sparse_attention, indices=indices, implementation=implementation)
+    run = jax.jit(with_gradients(attend))
     first, *others = (jax.tree.leaves(run(operands, d_out))[:2] for _ in range(5))
     for other in others:
         jax.tree.map(assert_array_equal, first, other)
