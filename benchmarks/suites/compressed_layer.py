@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -142,9 +143,9 @@ def _case(workload: Workload) -> Case:
         cache, (outs, candidates) = jax.lax.scan(one, cache, jnp.arange(workload.steps))
         return jax.tree.map(lambda x: x[0], outs), cache, outs, candidates
 
-    @jax.jit
+    @partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
     def plainly(layer: Any, x: Any, positions: Any, cache: Any, placing: Any, indices: Any) -> Any:
-        """With every op in plain JAX: the first tokens' output for `indices`, and their own choice."""
+        """In plain JAX, the first tokens' output for `indices`, and their own choice."""
         plain = jax.tree.unflatten(
             jax.tree.structure(workload.layer("xla")), jax.tree.leaves(layer)
         )

@@ -131,12 +131,12 @@ struct ValueWarpgroup {
       const auto scale = [&](float2 factors) {
         scale_rows(sums[0], factors), scale_rows(sums[1], factors);
       };
-      for (bool is_last = false; !is_last; ring.advance()) {
+      for (bool is_first = true, is_last = false; !is_last; is_first = false, ring.advance()) {
         auto& notes = shared.notes[ring.stage];
         mbarrier_wait(shared_address(&notes.scored), ring.phase);
         const float2 rescale = notes.rescale[pair_of_heads()];
         is_last = notes.is_last;
-        if (__any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) scale(rescale);
+        if (!is_first && __any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) scale(rescale);
         add_tile(sums);
         if (is_last) scale(notes.shares[pair_of_heads()]);
         mbarrier_arrive_as_warp(shared_address(notes.empty + half));

@@ -14,12 +14,14 @@ template <typename Element, bool kHasTail>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     key_sets_kernel(const __grid_constant__ Problem problem) {
   auto& shared = block_memory<Shared<kHasTail>>();
-  if (threadIdx.x < kStages) {
-    auto& notes = shared.notes[threadIdx.x];
-    for (uint64_t& full : notes.full) mbarrier_init(shared_address(&full), kWarpgroupThreads);
-    mbarrier_init(shared_address(&notes.scored), kWarpgroupArrivals);
-    for (uint64_t& empty : notes.empty) mbarrier_init(shared_address(&empty), kWarpgroupArrivals);
+  if (threadIdx.x == 0) {
+    for (auto& notes : shared.notes) {
+      for (uint64_t& full : notes.full) mbarrier_init(shared_address(&full), kWarpgroupThreads);
+      mbarrier_init(shared_address(&notes.scored), kWarpgroupArrivals);
+      for (uint64_t& empty : notes.empty) mbarrier_init(shared_address(&empty), kWarpgroupArrivals);
+    }
   }
+  if (threadIdx.x >= 2 * kWarpgroupThreads) prefetch_first_lookups(problem);
   __syncthreads();
   allow_dependent_launch();
   const int role = warpgroup();

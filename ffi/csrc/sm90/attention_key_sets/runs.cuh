@@ -19,6 +19,16 @@ struct Selection {
   }
 };
 
+// A block's first lookup is a chain of loads, with nothing to hide it. So a warpgroup for each set
+// starts to bring the page table into L1, while the producer reads the indices.
+__device__ inline void prefetch_first_lookups(const Problem& problem) {
+  const KeySet& set = problem.sets[threadIdx.x / kWarpgroupThreads % kSets];
+  const uint32_t page = threadIdx.x % kWarpgroupThreads * 8;
+  if (!set.page_table || page >= set.max_pages) return;
+  const size_t entry = problem.row(blockIdx.x) / problem.rows_per_entry;
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(set.page_table + entry * set.max_pages + page));
+}
+
 // The tiles of a run that are still to be filled. The second set begins at tile `border`.
 struct Run {
   uint32_t due;
