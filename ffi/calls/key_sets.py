@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_dsa._core.chunks import even_size
 from jax_dsa._core.dims import Dim, ceil_div, is_symbolic_dim
 from jax_dsa._core.gpu import multiprocessors
 from jax_dsa._core.routes import too_many
@@ -89,4 +90,4 @@ def _count_splits(q: jax.Array, sets: Sequence[FoldedSet]) -> Dim:
         return 1
     most = max(multiprocessors() // tasks, 1)
     tiles = sum(ceil_div(each.most_slots, TILE) for each in sets)
-    return most if is_symbolic_dim(tiles) else ceil_div(tiles, ceil_div(tiles, most))
+    return most if is_symbolic_dim(tiles) else even_size(tiles, most)

@@ -1,4 +1,4 @@
-"""The online softmax of a tile of one query's heads, and the combining of its splits (split-KV)."""
+"""The online softmax of a tile of heads, and the combining of its splits (split-KV)."""
 
 import jax
 import jax.numpy as jnp

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from jax_dsa.kernels.attention.online_softmax import Softmax, empty_softmax, store_softmax
 from jax_dsa.kernels.attention.query_tiles import (
     Context,
     count_tasks,
@@ -15,7 +16,7 @@ from jax_dsa.kernels.attention.query_tiles import (
     plan_walk,
 )
 from jax_dsa.kernels.common.launch import read_size
-from jax_dsa.kernels.common.tiles import LOG2_E, load_tile, store_tile
+from jax_dsa.kernels.common.tiles import LOG2_E, load_tile
 
 
 @triton.jit
@@ -70,10 +71,7 @@ def _attend(
     entry, query, vector, is_row = locate_rows(tile, group, context.queries, TILING)
     walk, steps, inner_start, inner_end = plan_walk(context, in_launch, query, only, TILING)
     q_tile = load_tile(q, vector, is_row, 0, TILING.CHANNELS, TILING.PADDED_CHANNELS)
-    top = tl.full(vector.shape, -3e38, tl.float32)
-    total = tl.zeros(vector.shape, tl.float32)
-    WIDTH: tl.constexpr = TILING.PADDED_VALUE_DIM
-    sums = tl.zeros([vector.shape[0], WIDTH], tl.float32)
+    top, total, sums = empty_softmax(vector.shape[0], TILING.PADDED_VALUE_DIM)
 
     if context.unions is None:
         for step in tl.range(inner_start, inner_end, num_stages=STAGES):
@@ -86,11 +84,7 @@ def _attend(
 
     if only is not None:
         is_row &= member_of_rows(TILING) == only
-    tl.store(lse + vector, (top + tl.log2(total)) / LOG2_E, is_row)
-    if sinks is not None:
-        total += tl.exp2(tl.load(sinks + vector, is_row) * LOG2_E - top)
-    means = sums * tl.where(total == 0, 0, 1 / total)[:, None]
-    store_tile(out, vector, is_row, 0, TILING.VALUE_DIM, means)
+    store_softmax(top, total, sums, sinks, out, lse, vector, is_row, TILING.VALUE_DIM)
     return has_nan(sums)
 
 
@@ -103,7 +97,7 @@ def _add_keys(
     keys: tl.tuple,
     SCALE: tl.constexpr,
     MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> Softmax:
     """The scale is positive, so it can follow the maximum and join the exponent's multiply-add."""
     key, value, _rows, _is_key, is_owned = keys
     dots = tl.dot(q_tile, key.T)

@@ -126,7 +126,7 @@ def lay_out(
         if positions is None:
             positions = jnp.arange(tokens, dtype=jnp.int32)[None]
             return _within_call(positions, positions, compression, is_packed=False)
-        positions = per_token("positions", positions, x)
+        positions = _per_token("positions", positions, x)
         return _within_call(positions, earlier_in_run(positions), compression, is_packed=True)
     if positions is None:
         raise ValueError("positions must be given with a cache, got None")
@@ -140,8 +140,8 @@ def lay_out(
     elif rows != batch:
         raise ValueError(f"cache must have x's {batch} rows, or a page_table, got {rows} rows")
 
-    positions = per_token("positions", positions, x)
-    starts = per_token("starts", starts, x) if is_packed else None
+    positions = _per_token("positions", positions, x)
+    starts = _per_token("starts", starts, x) if is_packed else None
     _check_state(state, rows, page_table, starts, sequences, context_axis)
     if state is None:
         sequences = None
@@ -191,7 +191,7 @@ def checked_selection(name: str, indices: Any, x: jax.Array) -> jax.Array:
     return indices
 
 
-def per_token(name: str, values: Any, x: jax.Array) -> jax.Array:
+def _per_token(name: str, values: Any, x: jax.Array) -> jax.Array:
     values, (batch, tokens, _) = checks.integers(name, values), x.shape
     if values.shape not in ((batch, tokens), (1, tokens)):
         raise ValueError(

@@ -57,6 +57,27 @@ def assert_matches_dense(attend, expected, operands):
     )
 
 
+def assert_poison_is_confined(attend, q, k, v, d_out, is_alone, poisoned, poison):
+    """Of 24 keys, the query that `is_alone` has 16 to 19 to itself, and none has the later ones.
+
+    It returns the poisoned output and gradients.
+    """
+    run = jax.jit(with_gradients(attend))
+    arrays = {"q": q, "k": k, "v": v, "d_out": d_out}
+
+    def results():
+        return [np.asarray(x, np.float32) for x in jax.tree.leaves(run([q, k, v], d_out))]
+
+    clean = results()
+    k[20:] = v[20:] = np.nan
+    arrays[poisoned][is_alone if poisoned in ("q", "d_out") else 17] = poison
+    dirty = results()
+    is_touched = [is_alone, is_alone, *[np.arange(24) // 4 == 4] * 2]
+    for got, expected, touched in zip(dirty, clean, is_touched, strict=True):
+        dense.assert_close(got[~touched], expected[~touched], F16)
+    return dirty
+
+
 def assert_mla(
     implementation,
     rows,

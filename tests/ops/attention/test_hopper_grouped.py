@@ -14,6 +14,7 @@ from tests.ops.attention.test_attention import (
     F16,
     F32,
     assert_matches_dense,
+    assert_poison_is_confined,
     normal,
     with_gradients,
 )
@@ -118,22 +119,10 @@ def test_nothing_leaks_between_neighbours(form, poisoned, poison):
     starts = np.where(is_alone, 16, np.arange(40) % 13)
     chosen = {"indices": starts[:, None] + np.arange(4), "deterministic": form == "exact sums"}
     window = {"starts": starts, "ends": starts + 4}
-    run = jax.jit(with_gradients(partial(attend, **(window if form == "windows" else chosen))))
-    shapes = (40, 4, 64), (24, 1, 64), (24, 1, 64), (40, 4, 64)
-    arrays = dict(zip(["q", "k", "v", "d_out"], normal(F16, *shapes), strict=True))
-    arrays["q"][5] = 1  # So an infinite key gives a logit of -inf, and a finite output.
-
-    def results():
-        *operands, d_out = arrays.values()
-        return [np.asarray(x, np.float32) for x in jax.tree.leaves(run(operands, d_out))]
-
-    clean = results()
-    arrays["k"][20:] = arrays["v"][20:] = np.nan
-    arrays[poisoned][5 if poisoned in ("q", "d_out") else 17] = poison
-    dirty = results()
-    is_touched = [is_alone, is_alone, *[np.arange(24) // 4 == 4] * 2]
-    for got, expected, touched in zip(dirty, clean, is_touched, strict=True):
-        dense.assert_close(got[~touched], expected[~touched], F16)
+    run = partial(attend, **(window if form == "windows" else chosen))
+    q, k, v, d_out = normal(F16, (40, 4, 64), (24, 1, 64), (24, 1, 64), (40, 4, 64))
+    q[5] = 1  # So an infinite key gives a logit of -inf, and a finite output.
+    dirty = assert_poison_is_confined(run, q, k, v, d_out, is_alone, poisoned, poison)
     assert not np.isfinite(dirty[1 if poisoned == "k" else 2]).all()
 
 

@@ -17,6 +17,7 @@ from tests.ops.attention.test_attention import (
     F16,
     F32,
     assert_matches_dense,
+    assert_poison_is_confined,
     normal,
     ragged_indices,
     with_gradients,
@@ -113,22 +114,9 @@ def test_nothing_leaks_between_neighbours(implementation, on_unions, poisoned, p
         is_alone[:, None], np.arange(16, 20), selection("similar", (16,), 4, 16) % 16
     )
     attend = partial(jax_dsa.sparse_attention, indices=indices, implementation=implementation)
-    run = jax.jit(with_gradients(attend))
-    shapes = (16, 16, 16), (24, 1, 16), (24, 1, 16), (16, 16, 16)
-    arrays = dict(zip(["q", "k", "v", "d_out"], normal(F16, *shapes), strict=True))
-    arrays["q"][5] = 1  # So an infinite key gives a logit of -inf, and a finite output.
-
-    def results():
-        *operands, d_out = arrays.values()
-        return [np.asarray(x, np.float32) for x in jax.tree.leaves(run(operands, d_out))]
-
-    clean = results()
-    arrays["k"][20:] = arrays["v"][20:] = np.nan
-    arrays[poisoned][5 if poisoned in ("q", "d_out") else 17] = poison
-    dirty = results()
-    is_touched = [is_alone, is_alone, *[np.arange(24) // 4 == 4] * 2]
-    for got, expected, touched in zip(dirty, clean, is_touched, strict=True):
-        dense.assert_close(got[~touched], expected[~touched], F16)
+    q, k, v, d_out = normal(F16, (16, 16, 16), (24, 1, 16), (24, 1, 16), (16, 16, 16))
+    q[5] = 1  # So an infinite key gives a logit of -inf, and a finite output.
+    dirty = assert_poison_is_confined(attend, q, k, v, d_out, is_alone, poisoned, poison)
     assert not all(np.isfinite(x).all() for x in dirty)
 
 

@@ -15,6 +15,7 @@ from tests.ops.attention.test_attention import (
     F16,
     F32,
     assert_matches_dense,
+    assert_poison_is_confined,
     normal,
     ragged_indices,
     with_gradients,
@@ -119,22 +120,8 @@ def test_nothing_leaks_between_windows(implementation, poisoned, poison):
     is_alone = np.arange(16) == 2
     window = {"starts": np.where(is_alone, 16, 0), "ends": np.where(is_alone, 20, 16)}
     attend = partial(jax_dsa.sparse_attention, implementation=implementation, **window)
-    run = jax.jit(with_gradients(attend))
-    shapes = (16, 16, 16), (24, 1, 16), (24, 1, 16), (16, 16, 16)
-    arrays = dict(zip(["q", "k", "v", "d_out"], normal(F16, *shapes), strict=True))
-
-    def results():
-        *operands, d_out = arrays.values()
-        return [np.asarray(x, np.float32) for x in jax.tree.leaves(run(operands, d_out))]
-
-    clean = results()
-    arrays["k"][20:] = arrays["v"][20:] = np.nan
-    arrays[poisoned][2 if poisoned in ("q", "d_out") else 17] = poison
-    dirty = results()
-    is_touched = [is_alone, is_alone, *[np.arange(24) // 4 == 4] * 2]
-    for got, expected, touched in zip(dirty, clean, is_touched, strict=True):
-        dense.assert_close(got[~touched], expected[~touched], F16)
-    out, _, _, d_v = dirty
+    arrays = normal(F16, (16, 16, 16), (24, 1, 16), (24, 1, 16), (16, 16, 16))
+    out, _, _, d_v = assert_poison_is_confined(attend, *arrays, is_alone, poisoned, poison)
     assert not np.isfinite(d_v[17] if poisoned == "d_out" else out[2]).any()
 
 
