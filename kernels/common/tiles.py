@@ -37,6 +37,25 @@ def load_tile(
 
 
 @triton.jit
+def dot_tiles(
+    left: tl.tensor,
+    left_rows: tl.tensor,
+    has_left: tl.tensor,
+    right: tl.tensor,
+    right_rows: tl.tensor,
+    has_right: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The products of some rows of two matrices, `TILE` columns at a time."""
+    dots = tl.zeros([left_rows.shape[0], right_rows.shape[0]], tl.float32)
+    for first in range(0, WIDTH, TILE):
+        a = load_tile(left, left_rows, has_left, first, WIDTH, TILE)
+        dots = tl.dot(a, load_tile(right, right_rows, has_right, first, WIDTH, TILE).T, dots)
+    return dots
+
+
+@triton.jit
 def store_tile(
     matrix: tl.tensor,
     rows: tl.tensor,

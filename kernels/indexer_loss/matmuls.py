@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jax_dsa._core.dims import ceil_div
 from jax_dsa._core.numerics import masked_softmax
 from jax_dsa._formats.slots import Arrays, Slots
 from jax_dsa.kernels.common import slot_launch
@@ -15,6 +16,7 @@ from jax_dsa.kernels.common.limits import has_large_shared_memory, tile_size
 from jax_dsa.kernels.common.slot_launch import launch_on_slots
 from jax_dsa.kernels.common.tiles import (
     LOG2_E,
+    dot_tiles,
     load_tile,
     locate_heads,
     locate_keys,
@@ -23,7 +25,10 @@ from jax_dsa.kernels.common.tiles import (
 )
 
 SLOT_MULTIPLE = slot_launch.SLOT_TILE
-SOFTMAX_BYTES = 2
+
+
+def weight_bytes(has_lse: bool) -> int:
+    return 1 if has_lse else 2
 
 
 def slot_bytes(table: jax.Array) -> int:
@@ -35,7 +40,29 @@ def d_dots_bytes(table: jax.Array, is_returned: bool) -> int:
     return table.dtype.itemsize if is_returned else 0
 
 
-def mean_softmax(q: jax.Array, keys: jax.Array, slots: Slots, scale: float) -> jax.Array:
+def attention(
+    q: jax.Array, keys: jax.Array, slots: Slots, lse: jax.Array | None, scale: float
+) -> jax.Array:
+    if lse is None:
+        return _attention_in_one_pass(q, keys, slots, scale)
+    rows, count = slots.keys.shape
+    groups, heads = q.shape[1:3]
+    head_tile = tile_size(heads, 128 if has_large_shared_memory() else 64)
+    shape = rows, groups * ceil_div(heads, head_tile), count
+    return launch_on_slots(
+        tile_attention,
+        slots,
+        q,
+        inputs={"q": q, "keys": keys, "lse": lse},
+        outputs={"sums": jax.ShapeDtypeStruct(shape, jnp.float32)},
+        SCALE=scale,
+        HEAD_TILE=head_tile,
+        num_warps=4,
+        num_stages=3 if has_large_shared_memory() else 2,
+    )["sums"].sum(1)
+
+
+def _attention_in_one_pass(q: jax.Array, keys: jax.Array, slots: Slots, scale: float) -> jax.Array:
     """Keeps each tile's own softmax in float16, and then weighs the tiles by their log-sum-exp."""
     tiles = (*q.shape[:3], slots.keys.shape[1] // SLOT_MULTIPLE)
     results = launch_on_slots(
@@ -52,9 +79,7 @@ def mean_softmax(q: jax.Array, keys: jax.Array, slots: Slots, scale: float) -> j
         num_stages=3 if has_large_shared_memory() else 2,
     )
     shares, _ = masked_softmax(results["lse"], results["lse"] != -jnp.inf)
-    sums = (shares[..., None] * results["weights"]).sum((1, 2)).reshape(slots.keys.shape)
-    sums = jnp.where(slots.has_key, sums, 0)
-    return jnp.where(slots.has_key, sums / sums.sum(-1, keepdims=True), 0)
+    return (shares[..., None] * results["weights"]).sum((1, 2)).reshape(slots.keys.shape)
 
 
 def scores(q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
@@ -118,6 +143,39 @@ def _whole_vectors(q: jax.Array) -> dict[str, Any]:
 
 
 @triton.jit
+def tile_attention(
+    slots: tl.tensor,
+    lengths: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    lse: tl.tensor,
+    tasks: tl.tensor,
+    sums: tl.tensor,
+    SCALE: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    SLOT_TILE: tl.constexpr,
+    CHANNEL_TILE: tl.constexpr,
+) -> None:
+    """A task is a tile of heads by a tile of slots, and sums the weights of those heads."""
+    TILES: tl.constexpr = SLOTS // SLOT_TILE
+    for task in range(tl.program_id(0), read_size(tasks), tl.num_programs(0)):
+        row, group, heads, has_head = locate_heads(task // TILES, GROUPS, HEADS, HEAD_TILE)
+        heads += row * (GROUPS * HEADS)
+        start = task % TILES * SLOT_TILE
+        if start < tl.load(lengths + row):
+            rows, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
+            dots = dot_tiles(keys, rows, has_key, q, heads, has_head, CHANNELS, CHANNEL_TILE)
+            logits = dots * SCALE - tl.load(lse + heads, has_head, 0)[None, :]
+            weights = tl.where(has_head[None, :], tl.exp(logits), 0)
+            places = tl.cast(task, tl.int64) * SLOT_TILE + tl.arange(0, SLOT_TILE)
+            tl.store(sums + places, tl.sum(weights, 1))
+
+
+@triton.jit
 def tile_softmax(
     slots: tl.tensor,
     lengths: tl.tensor,
@@ -144,12 +202,8 @@ def tile_softmax(
         tile_lse = tl.full([HEAD_TILE], -float("inf"), tl.float32)
         if start < tl.load(lengths + row):
             rows, has_key = locate_keys(slots + row * SLOTS + start, group, GROUPS, SLOT_TILE)
-            logits = tl.zeros([HEAD_TILE, SLOT_TILE], tl.float32)
-            for first in range(0, CHANNELS, CHANNEL_TILE):
-                query = load_tile(q, heads, has_head, first, CHANNELS, CHANNEL_TILE)
-                key = load_tile(keys, rows, has_key, first, CHANNELS, CHANNEL_TILE)
-                logits = tl.dot(query, key.T, logits)
-            logits = tl.where(has_key[None, :], logits * (SCALE * LOG2_E), -float("inf"))
+            dots = dot_tiles(q, heads, has_head, keys, rows, has_key, CHANNELS, CHANNEL_TILE)
+            logits = tl.where(has_key[None, :], dots * (SCALE * LOG2_E), -float("inf"))
             top = tl.max(logits, 1)
             powers = tl.exp2(logits - tl.where(top == -float("inf"), 0, top)[:, None])
             total = tl.sum(powers, 1)

@@ -42,9 +42,11 @@ def attention(q, k, v, sinks, *, counts, scale=None):
     return out, jnp.where(total == 0, -jnp.inf, jnp.log(_safe(total)))
 
 
-def indexer_loss(index_q, index_keys, weights, q, k, *, counts, scale=None):
+def indexer_loss(index_q, index_keys, weights, q, k, *, counts, scale=None, lse=None):
     powers = _powers(q, k, counts, scale)
-    target = (powers / _safe(powers.sum(-1, keepdims=True))).mean(-2)
+    totals = _safe(powers.sum(-1)) if lse is None else jnp.exp(lse)
+    target = (powers / totals[..., None]).sum(-2)
+    target /= _safe(target.sum(-1, keepdims=True))
     dots = jnp.einsum("...thd,...nd->...thn", index_q, index_keys)
     guess = counts * jnp.exp((weights[..., None] * jax.nn.relu(dots)).sum(-2))
     guess /= _safe(guess.sum(-1, keepdims=True))

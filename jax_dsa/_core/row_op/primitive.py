@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax_dsa._core.routes import Route, run_first_fit
 from jax_dsa._core.row_op.folding import call_folded
 from jax_dsa._core.row_op.sharding import (
+    Flat,
     Placement,
     map_in_turn,
     over_auto_axes,
@@ -166,7 +167,7 @@ class RowOp:
         implementation = "xla" if is_empty else call.implementation
         options = {**dict(call.options), "wanted": frozenset(call.wanted)}
 
-        def run(operands: Arrays) -> Arrays:
+        def run(options: Mapping[str, Any], operands: Arrays) -> Arrays:
             results = run_first_fit(
                 self.name,
                 self.routes,
@@ -176,24 +177,34 @@ class RowOp:
             )
             return {name: results[name] for name in call.wanted}
 
-        def local(*xs: jax.Array) -> tuple[jax.Array, ...]:
-            # A user's strict modes are about their own code, and not the routes'.
-            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                results = call_folded(run, self.signature, call.operands(xs))
-            return tuple(results[name] for name in call.wanted)
+        def per_device(placement: Placement) -> Flat:
+            summed = self.signature.summed_by_routes
+            more = {"split_over": placement.splitting(summed)} if summed else {}
+
+            def local(*xs: jax.Array) -> tuple[jax.Array, ...]:
+                # A user's strict modes are about their own code, and not the routes'.
+                with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                    operands = call.operands(xs)
+                    results = call_folded(partial(run, options | more), self.signature, operands)
+                return tuple(
+                    placement.total(results[name], (*kept, *summed))
+                    for name, kept in zip(call.wanted, labels[1], strict=True)
+                )
+
+            return local
 
         mesh, module = _mesh_of(ctx.avals_in), ctx.module_context
         labels = self._labels(ctx.avals_in, call)
         if mesh.explicit_axes:
-            lowered = over_explicit_axes(local, mesh, *labels)
+            lowered = over_explicit_axes(per_device, mesh, *labels)
         elif (
             getattr(module.axis_context, "abstract_mesh", None) is not None
             and not module.lowering_parameters.for_export
             and not is_empty
         ):
-            lowered = over_auto_axes(local, *labels)
+            lowered = over_auto_axes(per_device, *labels)
         else:
-            lowered = local
+            lowered = per_device(Placement({}))
         # Routes see plain local arrays, also inside shard_map.
         plain = [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in]
         return mlir.lower_fun(lowered)(ctx.replace(avals_in=plain), *xs)

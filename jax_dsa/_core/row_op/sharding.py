@@ -15,6 +15,9 @@ from jax_dsa._core.row_op.signature import Labels
 
 type Flat = Callable[..., Sequence[jax.Array]]
 
+# Given an op's placement, returns what each device runs.
+type PerDevice = Callable[["Placement"], Flat]
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -41,23 +44,22 @@ class Placement:
     def shardings(self, mesh: Any, labels: Iterable[Labels]) -> tuple[NamedSharding, ...]:
         return tuple(NamedSharding(mesh, self.spec(array_labels)) for array_labels in labels)
 
-    def per_device(self, local: Flat, results: Sequence[Labels]) -> Flat:
-        """Follows `local` by summing each result over the split axes that it lacks."""
+    def splitting(self, labels: Iterable[str | None]) -> tuple[str, ...]:
+        """The mesh axes that split any of these."""
+        return sum((self.mesh_axes.get(label, ()) for label in labels), ())
 
-        def total(x: jax.Array, labels: Labels) -> jax.Array:
-            lacking = [axes for label, axes in self.mesh_axes.items() if label not in labels]
-            return jax.lax.psum(x, sum(lacking, ())) if lacking else x
-
-        return lambda *xs: tuple(map(total, local(*xs), results))
+    def total(self, x: jax.Array, kept: Labels) -> jax.Array:
+        """Sums a device's result over the split axes other than `kept`."""
+        return jax.lax.psum(x, self.splitting(x for x in self.mesh_axes if x not in kept))
 
 
 def over_explicit_axes(
-    local: Flat, mesh: AbstractMesh, operands: Sequence[Labels], results: Sequence[Labels]
+    per_device: PerDevice, mesh: AbstractMesh, operands: Sequence[Labels], results: Sequence[Labels]
 ) -> Flat:
     def sharded(*xs: jax.Array) -> Sequence[jax.Array]:
         placement = Placement.following(operands, map(jax.typeof, xs))
         mapped = jax.shard_map(
-            placement.per_device(local, results),
+            per_device(placement),
             mesh=mesh,
             in_specs=tuple(map(placement.spec, operands)),
             out_specs=tuple(map(placement.spec, results)),
@@ -69,12 +71,14 @@ def over_explicit_axes(
     return sharded
 
 
-def over_auto_axes(local: Flat, operands: Sequence[Labels], results: Sequence[Labels]) -> Flat:
+def over_auto_axes(
+    per_device: PerDevice, operands: Sequence[Labels], results: Sequence[Labels]
+) -> Flat:
     def partition(mesh: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
         placement = Placement.following([*results, *operands], [*result_types, *operand_types])
         return (
             mesh,
-            placement.per_device(local, results),
+            per_device(placement),
             placement.shardings(mesh, results),
             placement.shardings(mesh, operands),
         )
@@ -89,7 +93,7 @@ def over_auto_axes(local: Flat, operands: Sequence[Labels], results: Sequence[La
         return ", ".join(" ".join(label or whole_axis() for label in labels) for labels in arrays)
 
     rule = f"{factors(operands)} -> {factors(results)}"
-    partitioned = custom_partitioning(local)
+    partitioned = custom_partitioning(per_device(Placement({})))
     partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
     return partitioned
 

@@ -35,6 +35,8 @@ class Signature:
             sums over the whole batch, such as its gradient.
         uncopied: Shared operands that routes get with one batch entry if all entries share them,
             even though another shared operand varies.
+        summed_by_routes: Split axes that the routes sum over midway, so that the results are whole.
+            They get the mesh axes that split these as the option `split_over`.
     """
 
     operands: Mapping[str, str]
@@ -43,6 +45,7 @@ class Signature:
     split: tuple[str, ...] = (ROWS,)
     unbatched: tuple[str, ...] = ()
     uncopied: tuple[str, ...] = ()
+    summed_by_routes: tuple[str, ...] = ()
 
     def axes(self, name: str, *, result: bool = False) -> list[str]:
         return (self.results if result else self.operands)[name].split()

@@ -15,7 +15,9 @@ from jax_dsa._ops.attention.arguments import (
     in_groups,
     like_q,
 )
-from jax_dsa._ops.indexer_loss.routes import DENSE, SPARSE
+from jax_dsa._ops.indexer_loss.routes import DENSE, SLOT_ATTENTION, SPARSE, WINDOW_LSE
+
+_PAST_EVERY_KEY = 2**31 - 1
 
 
 def indexer_loss(
@@ -28,6 +30,7 @@ def indexer_loss(
     *,
     starts: ArrayLike | None = None,
     ends: ArrayLike | None = None,
+    lse: ArrayLike | None = None,
     scale: float | None = None,
     deterministic: bool = False,
     memory_budget: int | None = None,
@@ -35,7 +38,7 @@ def indexer_loss(
 ) -> jax.Array:
     """The KL divergence from attention's distribution over keys to the indexer's, for each query.
 
-    Attention's is the mean of its heads' softmaxes, and the indexer's is the softmax of
+    Attention's is the sum of its heads' weights, normalised, and the indexer's is the softmax of
     `indexer_scores`. Both run over the keys in `indices` (the sparse stage), or else over each
     query's window (the dense warm-up). Gradients reach only the first three arguments.
 
@@ -50,13 +53,17 @@ def indexer_loss(
         starts: Without `indices`, the first key that each query sees: a scalar, or integers
             `[..., T]`. With `indices`, it must be None.
         ends: Likewise, one past the last.
+        lse: Floats `[..., T, H]`: each head's log-sum-exp over all that it attended to, other
+            keys and sinks included. A weight is then `exp(logit - lse)`, which saves a pass. The
+            default is a softmax over these keys alone.
         scale: Attention's scale. The default is `D ** -0.5`.
-        deterministic: Whether the sparse loss sums the gradient of `index_keys` in a fixed order.
+        deterministic: Whether the gradient of `index_keys` is summed in a fixed order.
         memory_budget: The bytes of temporary memory to stay within, 256 MiB by default.
-        implementation: `"triton"` (sparse alone), `"xla"`, or None for the fastest.
+        implementation: `"native"`, `"triton"`, `"xla"`, or None for the fastest. `"native"` names
+            the kernel for attention's weights, and the rest is then Triton's.
 
     Returns:
-        float32 `[..., T]`, with 0 for a query that has no key.
+        float32 `[..., T]`, with 0 for a query that has no key, or no weight on its keys.
 
     Raises:
         TypeError: An argument has the wrong type or dtype, or an option is not static.
@@ -65,27 +72,47 @@ def indexer_loss(
     """
     q = floats("q", q, "T, H, D")
     k = like_q("k", k, "N, G, D", q)
-    operands = _checked_indexer(index_q, index_keys, weights, q, k)
-    batches = {"index_q": operands["index_q"].shape[:-3], "q": q.shape[:-3], "k": k.shape[:-3]}
-    batches["index_keys"] = operands["index_keys"].shape[:-2]
-    operands |= jax.lax.stop_gradient({"q": in_groups(q, k.shape[-2]), "keys": k})
-    deterministic = checks.flag("deterministic", deterministic)
-    settings: dict[str, Any] = {
-        "scale": checked_scale(scale, q.shape[-1]),
+    indexer = _checked_indexer(index_q, index_keys, weights, q, k)
+    batches = {"index_q": indexer["index_q"].shape[:-3], "q": q.shape[:-3], "k": k.shape[:-3]}
+    batches["index_keys"] = indexer["index_keys"].shape[:-2]
+    attention = {"q": in_groups(q, k.shape[-2]), "keys": k}
+    if lse is not None:
+        attention["lse"] = _checked_lse(lse, q, k)
+        batches["lse"] = attention["lse"].shape[:-3]
+    attention = jax.lax.stop_gradient(attention)
+    scale = checked_scale(scale, q.shape[-1])
+    common: dict[str, Any] = {
         "memory_budget": checks.memory_budget(memory_budget),
         "implementation": implementation,
+    }
+    settings = common | {
+        "deterministic": checks.flag("deterministic", deterministic),
         "wanted": ["loss"],
     }
     if indices is None:
         rows = (*checks.batch_shape(**batches), q.shape[-3])
-        windows = {"starts": starts, "ends": ends}
-        windows = {name: per_row(name, x, rows) for name, x in windows.items()}
-        return DENSE(operands | windows, **settings)["loss"]
+        attention["starts"] = per_row("starts", 0 if starts is None else starts, rows)
+        attention["ends"] = per_row("ends", _PAST_EVERY_KEY if ends is None else ends, rows)
+        if lse is None:
+            attention |= WINDOW_LSE(attention, scale=scale, **common)
+        return DENSE(indexer | attention, scale=scale, **settings)["loss"]
     if starts is not None or ends is not None:
         raise ValueError("starts and ends are for the dense loss: pass them or indices, got both")
-    indices = checked_indices(indices, q.shape[-3])
-    checks.batch_shape(**batches, indices=indices.shape[:-2])
-    return SPARSE(operands | {"indices": indices}, deterministic=deterministic, **settings)["loss"]
+    slots = {"indices": checked_indices(indices, q.shape[-3])}
+    checks.batch_shape(**batches, indices=slots["indices"].shape[:-2])
+    slots |= SLOT_ATTENTION(attention | slots, scale=scale, **common)
+    if implementation == "native":
+        settings["implementation"] = "triton"
+    return SPARSE(indexer | slots, **settings)["loss"]
+
+
+def _checked_lse(lse: Any, q: jax.Array, k: jax.Array) -> jax.Array:
+    lse = floats("lse", lse, "T, H")
+    if lse.shape[-2:] != q.shape[-3:-1]:
+        raise ValueError(
+            f"lse must have q's {q.shape[-3]} queries and {q.shape[-2]} heads, got {lse.shape}"
+        )
+    return in_groups(lse.astype(jnp.float32)[..., None], k.shape[-2])[..., 0]
 
 
 def _checked_indexer(

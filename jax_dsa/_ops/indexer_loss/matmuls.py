@@ -11,7 +11,11 @@ from jax_dsa._ops.attention.matmuls import slot_bytes as slot_bytes
 from jax_dsa._ops.indexer.reference import head_sum
 
 SLOT_MULTIPLE = 1
-SOFTMAX_BYTES = 8
+
+
+def weight_bytes(has_lse: bool) -> int:
+    del has_lse
+    return 8
 
 
 def d_dots_bytes(table: jax.Array, is_returned: bool) -> Dim:
@@ -19,9 +23,13 @@ def d_dots_bytes(table: jax.Array, is_returned: bool) -> Dim:
     return 4
 
 
-def mean_softmax(q: jax.Array, keys: jax.Array, slots: Slots, scale: float) -> jax.Array:
-    weights, _ = masked_softmax(dots(q, keys, slots) * scale, slots.has_key[:, None, None])
-    return jnp.where(slots.has_key, weights.mean((1, 2)), 0)
+def attention(
+    q: jax.Array, keys: jax.Array, slots: Slots, lse: jax.Array | None, scale: float
+) -> jax.Array:
+    logits = dots(q, keys, slots) * scale
+    if lse is None:
+        return masked_softmax(logits, slots.has_key[:, None, None])[0].sum((1, 2))
+    return jnp.exp(logits - lse[..., None]).sum((1, 2))
 
 
 def scores(q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:

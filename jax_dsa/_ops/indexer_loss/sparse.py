@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from jax_dsa._core.dims import Dim
 from jax_dsa._core.numerics import masked_softmax
@@ -20,7 +21,9 @@ class Matmuls(Protocol):
     """
 
     SLOT_MULTIPLE: int  # What `k` must be padded to.
-    SOFTMAX_BYTES: int  # The temporary memory that a softmax takes for each head and slot.
+
+    def weight_bytes(self, has_lse: bool) -> int:
+        """The temporary memory that `attention` takes for each head and slot."""
 
     def slot_bytes(self, table: jax.Array) -> Dim:
         """The temporary memory that a matmul with `table` takes for each slot."""
@@ -28,8 +31,10 @@ class Matmuls(Protocol):
     def d_dots_bytes(self, table: jax.Array, is_returned: bool) -> Dim:
         """The memory that `d_dots` takes for each head and slot."""
 
-    def mean_softmax(self, q: jax.Array, keys: jax.Array, slots: Slots, scale: float) -> jax.Array:
-        """The mean `[R, k]` of all heads' softmaxes. It is 0 for padding."""
+    def attention(
+        self, q: jax.Array, keys: jax.Array, slots: Slots, lse: jax.Array | None, scale: float
+    ) -> jax.Array:
+        """The sum `[R, k]` of the heads' weights. It is unspecified for padding."""
 
     def scores(self, q: jax.Array, weights: jax.Array, table: jax.Array, slots: Slots) -> jax.Array:
         """The indexer's scores `[R, k]`. They are unspecified for padding."""
@@ -50,6 +55,14 @@ class Matmuls(Protocol):
         It also gives `total` plus the gradient of `table`, if there is one, and on request
         `d_dots`, the gradient of each head's product with each slot's key.
         """
+
+
+def attention_on_triton(**call: Any) -> Arrays:
+    return _attention(_triton_matmuls(), **call)
+
+
+def attention_on_reference(**call: Any) -> Arrays:
+    return _attention(reference_matmuls, **call)
 
 
 def on_triton(**call: Any) -> Arrays:
@@ -75,42 +88,72 @@ def _triton_matmuls() -> Matmuls:
     return matmuls
 
 
+def _attention(
+    matmuls: Matmuls,
+    *,
+    keys: jax.Array,
+    indices: jax.Array,
+    scale: float,
+    memory_budget: int,
+    wanted: frozenset[str],
+    **rows: Any,
+) -> Arrays:
+    del wanted
+
+    def weigh(slots: Slots, totals: Arrays, q: Any, lse: Any) -> Any:
+        attention = matmuls.attention(q, merge_batch(keys), slots, lse, scale)
+        return {"attention": attention[:, : indices.shape[-1]]}, totals
+
+    heads = rows["q"].shape[2] * rows["q"].shape[3]
+    slot_bytes = matmuls.slot_bytes(keys) + heads * matmuls.weight_bytes(rows["lse"] is not None)
+    slots = padded(indices, matmuls.SLOT_MULTIPLE)
+    return for_each_chunk(
+        weigh,
+        slots,
+        rows,
+        keys=keys.shape[1],
+        sums={},
+        row_bytes=slots.shape[-1] * (slot_bytes + 8) + 4 * heads * keys.shape[-1],
+        memory_budget=memory_budget,
+    )
+
+
 def _loss(
     matmuls: Matmuls,
     *,
     index_keys: jax.Array,
-    keys: jax.Array,
     indices: jax.Array,
-    scale: float,
     deterministic: bool,
     memory_budget: int,
     wanted: frozenset[str],
     **rows: Any,
 ) -> Arrays:
     del deterministic
+    table, count = merge_batch(index_keys)[:, None], indices.shape[-1]
 
-    def compare(slots: Slots, totals: Arrays, q: Any, index_q: Any, weights: Any) -> Any:
-        target = matmuls.mean_softmax(q, merge_batch(keys), slots, scale)
-        index_table = merge_batch(index_keys)[:, None]
-        scores = matmuls.scores(index_q[:, None], weights[:, None], index_table, slots)
-        softmax, lse = masked_softmax(scores, slots.has_key)
+    def compare(slots: Slots, totals: Arrays, index_q: Any, weights: Any, attention: Any) -> Any:
+        scores = matmuls.scores(index_q[:, None], weights[:, None], table, slots)[:, :count]
+        has_key = slots.has_key[:, :count]
+        softmax, lse = masked_softmax(scores, has_key)
+        total = jnp.where(has_key, attention, 0).sum(-1, keepdims=True)
+        target = jnp.where(has_key & (total != 0), attention / total, 0)
         results = {
-            "loss": divergence(target, scores - lse[:, None], slots.has_key),
-            "slopes": (softmax - target)[:, : indices.shape[-1]],
+            "loss": divergence(target, scores - lse[:, None]),
+            "slopes": jnp.where(total != 0, softmax - target, 0),
         }
         return {name: results[name] for name in wanted}, totals
 
-    heads = rows["q"].shape[2] * rows["q"].shape[3] + rows["index_q"].shape[2]
-    slot_bytes = matmuls.slot_bytes(keys) + matmuls.slot_bytes(index_keys[:, :, None])
-    slot_bytes += matmuls.SOFTMAX_BYTES * heads + 16  # And its key, score, target and slope.
+    heads, channels = rows["index_q"].shape[2:]
+    slot_bytes = matmuls.slot_bytes(table) + heads * matmuls.weight_bytes(has_lse=True)
+    slot_bytes += 16  # Its key, score, attention and slope.
     slots = padded(indices, matmuls.SLOT_MULTIPLE)
     return for_each_chunk(
         compare,
         slots,
         rows,
-        keys=keys.shape[1],
+        keys=index_keys.shape[1],
         sums={},
-        row_bytes=slots.shape[-1] * slot_bytes + 4 * heads * keys.shape[-1],
+        row_bytes=slots.shape[-1] * slot_bytes + 4 * heads * channels,
         memory_budget=memory_budget,
     )
 
