@@ -26,6 +26,12 @@ def normal(seed: Any, shape: tuple[int, ...]) -> jax.Array:
     return math.sqrt(2) * jax.lax.erf_inv(uniform).reshape(shape)
 
 
+def random_parameter(like: Any) -> jax.Array:
+    """A matrix that keeps the size of its input, or a vector near 1."""
+    noise = normal(like.size, like.shape)
+    return (noise * like.shape[0] ** -0.5 if like.ndim == 2 else 1 + noise / 9).astype(like.dtype)
+
+
 def to_torch(tree: Any) -> Any:
     """The same pytree, with torch tensors over the same device memory."""
     import torch

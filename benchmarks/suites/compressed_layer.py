@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 import jax_dsa
-from benchmarks.arrays import normal, scramble, to_numpy
+from benchmarks.arrays import normal, random_parameter, scramble, to_numpy
 from benchmarks.cases import Case, Jax, Table
 from jax_dsa.nnx import PRESETS, CompressedAttention, SharedKeys
 
@@ -49,7 +49,7 @@ class Workload:
 
     def inputs(self) -> tuple[Any, ...]:
         """The arguments of `step`. The cache holds noise, as if all earlier tokens had been fed."""
-        layer, (config, indexer) = jax.tree.map(_random_like, self.layer()), self.configs
+        layer, (config, indexer) = jax.tree.map(random_parameter, self.layer()), self.configs
         first, pages = self.context - self.steps * self.tokens, self.batch * self.context // PAGE
         empty = jax.eval_shape(lambda: layer.init_cache(pages, PAGE, sequences=self.batch))
         shape = pages, PAGE // config.compression
@@ -175,11 +175,6 @@ def _shrunk(attention: Any, indexer: Any) -> tuple[Any, Any]:
     sizes = {"hidden_size": 32, "q_rank": 16}
     attention = replace(attention, heads=2, output_groups=2, output_rank=8, window=8, **sizes)
     return attention, replace(indexer, k=8, **sizes)
-
-
-def _random_like(like: Any) -> jax.Array:
-    noise = normal(like.size, like.shape)
-    return (noise * like.shape[0] ** -0.5 if like.ndim == 2 else 1 + noise / 9).astype(like.dtype)
 
 
 def _latents(format: str, rows: int, length: int) -> jax_dsa.QuantizedLatents:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jax_dsa
+from jax_dsa._ops.indexer_loss.routes import SLOT_ATTENTION, WINDOW_LSE
 from tests.compatibility import custom_calls
 from tests.compatibility.handlers import Handler, handlers_of
 from tests.support import dense, programs
@@ -45,6 +46,7 @@ FORMATS = {
             "scale format_0 format_1",
         ),
     },
+    "loss": {"jax_dsa_loss_target_v1": ("q keys corner indices starts ends lse", "out", "scale")},
 }
 TARGETS = {target: names for some in FORMATS.values() for target, names in some.items()}
 
@@ -91,10 +93,20 @@ def attend_to_sets(q, kv, sinks, implementation):
     return [attend(format) for format in ("v3.2", "v3.2_no_rope", "v4", "v4.1", "v4.1_fp4")]
 
 
+def weigh_keys(q, keys, implementation):
+    """The loss's own ops, since the rest of it is Triton's, whose exports do not last."""
+    operands, ends = {"q": q, "keys": keys}, 11 * jnp.arange(len(q)) + 9
+    options = {"scale": 0.05, "memory_budget": 2**28, "implementation": implementation}
+    indices = (jnp.arange(150) + 7 * jnp.arange(len(q))[:, None]) % len(keys)
+    lse = WINDOW_LSE(operands | {"starts": ends - 140, "ends": ends}, **options)
+    return lse, SLOT_ATTENTION(operands | lse | {"indices": indices}, **options)
+
+
 CALLS = {
     "few_heads": (attend_both_ways, [(2048, 8, 576), (1500, 576), (8,)]),
     "grouped": (attend_in_groups, [(600, 32, 64), (600, 8, 64), (600, 8, 64), (32,)]),
     "key_sets": (attend_to_sets, [(2, 8, 576), (3, 64, 576), (8,)]),
+    "loss": (weigh_keys, [(20, 1, 32, 576), (300, 1, 576)]),
 }
 
 

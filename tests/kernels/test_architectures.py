@@ -104,6 +104,23 @@ def loss(heads, channels, deterministic=False):
     return jax.grad(total, (0, 1, 2)), *indexer, *attended
 
 
+def loss_with_lse():
+    def loss(*operands):
+        return jax_dsa.indexer_loss(*operands, lse=operands[3][..., 0], **TRITON)
+
+    indexer = array(8, 64, 128), array(99, 128), array(8, 64)
+    return loss, *indexer, array(8, 128, 576), array(99, 1, 576), array(8, 256, dtype=jnp.int32)
+
+
+def dense_loss(heads, channels, attention_channels):
+    def total(*operands):
+        return jax_dsa.indexer_loss(*operands, **TRITON).sum()
+
+    indexer = array(256, heads, channels), array(99, channels), array(256, heads)
+    attended = array(256, 4, attention_channels), array(99, 2, attention_channels)
+    return jax.value_and_grad(total, (0, 1, 2)), *indexer, *attended
+
+
 def gate():
     def route(logits, bias):
         return jax_dsa.moe_gate(logits, 64, bias=bias, num_groups=32, top_groups=16, **TRITON)
@@ -127,6 +144,7 @@ def largest_calls(capability):
     yield shared_keys(128, True, deterministic=True)
     yield from (loss(heads, channels) for heads in (64, 128) for channels in (128, 256))
     yield loss(128, 256, deterministic=True)
+    yield from (loss_with_lse(), dense_loss(128, 128, 128), dense_loss(128, 256, 576))
 
 
 @functools.cache
