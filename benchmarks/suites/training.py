@@ -39,7 +39,9 @@ def tables(smoke: bool) -> list[Table]:
     )
     layers = [_layer_case(*step, smoke) for step in steps]
     return [
-        Table("Dense loss", [_dense_case(*x, *size) for x in models.items() for size in dense], note),
+        Table(
+            "Dense loss", [_dense_case(*x, *size) for x in models.items() for size in dense], note
+        ),
         Table("Sparse loss", [_sparse_case(*x, 16 if smoke else 16384) for x in models.items()]),
         Table("Training step of a layer", layers, layer_note),
         Table("Training step of a layer, peak memory", layers, measure="peak"),
@@ -72,7 +74,9 @@ def _loss_case(name: str, model: Model, tokens: int, make_seen: Any) -> Case:
 
     def inputs() -> tuple[Any, ...]:
         shapes = [(indexer.heads, indexer.channels), (indexer.channels,)]
-        shapes += [(heads, attention.channels) for heads in (attention.heads, attention.groups or 1)]
+        shapes += [
+            (heads, attention.channels) for heads in (attention.heads, attention.groups or 1)
+        ]
         index_q, index_keys, q, keys = (
             normal(seed, (tokens, *shape)).astype(jnp.bfloat16) for seed, shape in enumerate(shapes)
         )
