@@ -1,0 +1,53 @@
+"""Each published model gets its fastest routes on Hopper. No GPU is needed to see that."""
+
+import pytest
+
+from benchmarks.models import MODELS, Attention, Indexer
+from docs import model_routes as steps
+from jax_dsa.nnx import PRESETS
+
+FEW_INDEX_HEADS = "qwen4-exp", "a.x-k2", "kolibri-1.1"
+GROUPED = "qwen4-exp", "kolibri-1.1"
+NARROW_LATENTS = ("a.x-k2",)
+
+# For each step: the route of its ops, and then the models that take another.
+ROUTES = {
+    steps.prefill: (
+        "hopper_fused",
+        {
+            ("glm-5", "hy4", "mistral-large-4"): "hopper_prefill+cuda",
+            FEW_INDEX_HEADS: "triton+cuda",
+        },
+    ),
+    steps.decode: ("hopper_decode", {FEW_INDEX_HEADS: "triton+cuda"}),
+    steps.prefill_in_candidates: ("hopper_decode", {FEW_INDEX_HEADS: "triton+cuda"}),
+    steps.decode_in_candidates: ("hopper_decode", {FEW_INDEX_HEADS: "triton+cuda"}),
+    steps.prefill_attention: ("hopper", {GROUPED: "hopper_unions", NARROW_LATENTS: "triton"}),
+    steps.decode_attention: ("hopper", {GROUPED + NARROW_LATENTS: "triton"}),
+    steps.attention_backward: ("hopper", {GROUPED: "hopper_unions", NARROW_LATENTS: "triton"}),
+    steps.sparse_loss: ("triton", {}),
+    steps.dense_loss: ("reference", {}),
+}
+
+
+@pytest.mark.parametrize("step", ROUTES, ids=lambda step: step.__name__)
+def test_each_model_takes_its_fastest_route(step):
+    usual, exceptions = ROUTES[step]
+    others = {name: route for names, route in exceptions.items() for name in names}
+    needs_candidates = step in (steps.prefill_in_candidates, steps.decode_in_candidates)
+    names = [n for n, x in MODELS.items() if x.indexer.candidate_blocks or not needs_candidates]
+    taken = {name: set(steps.routes(step, MODELS[name])) for name in names}
+    assert taken == {name: {others.get(name, usual)} for name in names}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_shapes_are_those_of_the_presets(name):
+    layer, indexer = PRESETS[name], PRESETS[name].indexer
+    sizes = indexer.heads, indexer.k, indexer.quantization, indexer.compression
+    assert MODELS[name].indexer == Indexer(*sizes, indexer.candidate_blocks, indexer.head_dim)
+    if x := layer.attention:
+        attention = Attention(x.heads, x.kv_rank + x.rope.channels, indexer.k, x.kv_rank)
+    else:
+        x = layer.compressed_attention
+        attention = Attention(x.heads, x.head_dim, indexer.k, x.head_dim, window=x.window)
+    assert MODELS[name].attention == attention
