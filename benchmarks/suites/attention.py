@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +11,16 @@ import numpy as np
 import jax_dsa
 from benchmarks.arrays import normal, sample_rows, scramble, to_numpy
 from benchmarks.cases import Case, Check, Contender, Jax, Table, Torch
+from benchmarks.models import MODELS, Attention
 from benchmarks.overlap import chosen_keys
 from benchmarks.peers import flashmla
 
 TOLERANCE = 3e-2  # A few bfloat16 roundings, as a share of the largest entry.
-
-
-class Model(NamedTuple):
-    heads: int
-    channels: int
-    k: int
-    value_dim: int = 512
-
-    def __str__(self) -> str:
-        return f"{self.heads} heads x {self.channels}, k={self.k}"
-
-    def flops(self, queries: int) -> float:
-        return 2 * queries * self.heads * self.k * (self.channels + self.value_dim)
-
-
-MODELS = Model(128, 576, 2048), Model(64, 576, 2048), Model(64, 512, 512)
+SHAPES = [MODELS[name].attention for name in ("deepseek-v3.2", "glm-5", "deepseek-v4-flash")]
 
 
 def tables(smoke: bool) -> list[Table]:
-    models, queries, keys = ((Model(2, 32, 8, 16),), 8, 64) if smoke else (MODELS, 4096, 32768)
+    models, queries, keys = ((Attention(2, 32, 8, 16),), 8, 64) if smoke else (SHAPES, 4096, 32768)
     batches = (2,) if smoke else (1, 16, 64)
     return [
         Table("Attention, forward", [_forward(model, queries, keys) for model in models]),
@@ -51,7 +37,7 @@ def tables(smoke: bool) -> list[Table]:
     ]
 
 
-def _inputs(model: Model, rows: tuple[int, ...], keys: int) -> tuple[jax.Array, ...]:
+def _inputs(model: Attention, rows: tuple[int, ...], keys: int) -> tuple[jax.Array, ...]:
     """Causal queries at the end of the context. Each picks one key at random from each k-th."""
     q, kv = (
         normal(0, (*rows, model.heads, model.channels)),
@@ -70,7 +56,7 @@ def _gather_then_attend(value_dim: int, q: jax.Array, kv: jax.Array, indices: ja
     return jax.nn.softmax(logits).astype(q.dtype) @ chosen[..., :value_dim]
 
 
-def _attend(model: Model, implementation: str | None = None) -> Callable[..., jax.Array]:
+def _attend(model: Attention, implementation: str | None = None) -> Callable[..., jax.Array]:
     return functools.partial(
         jax_dsa.sparse_mla, value_dim=model.value_dim, implementation=implementation
     )
@@ -81,7 +67,7 @@ def assert_close(output: Any, expected: jax.Array) -> None:
     np.testing.assert_allclose(got, wanted, 0, TOLERANCE * np.abs(wanted).max())
 
 
-def _forward(model: Model, queries: int, keys: int) -> Case:
+def _forward(model: Attention, queries: int, keys: int) -> Case:
     def expect(q: jax.Array, kv: jax.Array, indices: jax.Array) -> jax.Array:
         rows = sample_rows(queries)
         return _gather_then_attend(model.value_dim, q[rows], kv, indices[rows])
@@ -99,7 +85,7 @@ def _forward(model: Model, queries: int, keys: int) -> Case:
     return Case(str(model), inputs, contenders, expect, assert_close, 2, True, flops)
 
 
-def _decode(model: Model, batch: int, keys: int) -> Case:
+def _decode(model: Attention, batch: int, keys: int) -> Case:
     def expect(*inputs: jax.Array) -> jax.Array:
         return _attend(model, "xla")(*(x[sample_rows(batch)] for x in inputs))
 
@@ -111,7 +97,7 @@ def _decode(model: Model, batch: int, keys: int) -> Case:
     return Case(f"{model}, batch {batch}", inputs, contenders, expect, assert_close, 10, True)
 
 
-def _training(model: Model, queries: int, keys: int, is_drifting: bool = False) -> Case:
+def _training(model: Attention, queries: int, keys: int, is_drifting: bool = False) -> Case:
     """Each contender returns first a result with a row for each query, which is checked."""
 
     def inputs() -> tuple[dict[str, jax.Array], jax.Array, jax.Array]:

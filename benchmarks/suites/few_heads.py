@@ -10,15 +10,20 @@ import jax.numpy as jnp
 import jax_dsa
 from benchmarks.arrays import normal, sample_rows
 from benchmarks.cases import Case, Contender, Jax, Table, Torch
+from benchmarks.models import Attention
 from benchmarks.overlap import Overlap, chosen_keys
 from benchmarks.peers import sglang_mla
-from benchmarks.suites.attention import Model, assert_close
+from benchmarks.suites.attention import assert_close
 
 _NOTE = "`one query a task` is the `hopper` route, which shares no keys."
 
 
 def tables(smoke: bool) -> list[Table]:
-    models = [Model(2, 32, 8, 16)] if smoke else [Model(heads, 576, 2048) for heads in (8, 16, 32)]
+    models = (
+        [Attention(2, 32, 8, 16)]
+        if smoke
+        else [Attention(heads, 576, 2048) for heads in (8, 16, 32)]
+    )
     sizes = (8, 64) if smoke else (4096, 32768)
     return [
         Table(
@@ -32,7 +37,7 @@ def tables(smoke: bool) -> list[Table]:
 
 
 @functools.cache  # Both directions then share one compilation.
-def _inputs_maker(model: Model, queries: int, keys: int, overlap: Overlap) -> Callable[[], Any]:
+def _inputs_maker(model: Attention, queries: int, keys: int, overlap: Overlap) -> Callable[[], Any]:
     def inputs() -> tuple[jax.Array, ...]:
         heads = queries, model.heads
         shapes = (*heads, model.channels), (keys, model.channels), (*heads, model.value_dim)
@@ -42,7 +47,7 @@ def _inputs_maker(model: Model, queries: int, keys: int, overlap: Overlap) -> Ca
     return inputs
 
 
-def _case(model: Model, queries: int, keys: int, overlap: Overlap, both_ways: bool) -> Case:
+def _case(model: Attention, queries: int, keys: int, overlap: Overlap, both_ways: bool) -> Case:
     def run(q: Any, kv: Any, indices: Any, d_out: Any, **options: Any) -> Any:
         """The first result has a row for each query, and is checked."""
 
