@@ -4,15 +4,17 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_dsa._core.dims import is_symbolic_dim
 from jax_dsa._core.gpu import compute_capability
 from jax_dsa._core.routes import too_many
 from jax_dsa._formats.candidates import Candidates
 from jax_dsa._formats.pages import PagedKeys, stored
-from jax_dsa._formats.quantized import Quantized, is_fp4
+from jax_dsa._formats.quantized import Quantized, is_fp4, product_dtype
 from jax_dsa._formats.scores import ChunkScorer
 from jax_dsa.kernels.common.toolchain import require_triton
+from jax_dsa.kernels.indexer.tiling import NARROW
 
 
 def scores(**call: Any) -> dict[str, jax.Array]:
@@ -38,12 +40,15 @@ def select_present(*arguments: Any, **keywords: Any) -> dict[str, jax.Array]:
 
 
 def refusal(*, q: Any, keys: Any, candidates: Candidates | None, **_: Any) -> str | None:
-    """Up to 128 heads of up to 128 channels, in any format. Before Ada (compute capability 8.9),
-    quantized operands go only with keys that are neither paged nor FP4, and with no candidates.
+    """Up to 128 heads of up to 256 channels, in any format. In float32, only 64 heads may have more
+    than 128 channels. Before Ada (compute capability 8.9), quantized operands go only with keys
+    that are neither paged nor FP4, and with no candidates.
     """
     entries, rows, heads, channels = q.shape
-    if is_symbolic_dim(heads) or is_symbolic_dim(channels) or heads > 128 or channels > 128:
-        return f"q must have at most 128 heads of 128 channels, got {heads} of {channels}"
+    if is_symbolic_dim(heads) or is_symbolic_dim(channels) or heads > 128 or channels > 256:
+        return f"q must have at most 128 heads of 256 channels, got {heads} of {channels}"
+    if heads > 64 and channels > NARROW and product_dtype(q, stored(keys)) == jnp.float32:
+        return f"in float32, at most 64 heads may have {channels} channels, got {heads}"
     is_quantized = isinstance(q, Quantized) or isinstance(stored(keys), Quantized)
     if is_quantized and not has_fp8() and not is_dense(keys, candidates):
         return "quantized pages, FP4 keys and candidates need compute capability 8.9"
@@ -53,8 +58,9 @@ def refusal(*, q: Any, keys: Any, candidates: Candidates | None, **_: Any) -> st
 
 
 def scores_refusal(**call: Any) -> str | None:
-    """Up to 128 heads of up to 128 channels, in any format. Before Ada (compute capability 8.9),
-    quantized operands go only with keys that are neither paged nor FP4.
+    """Up to 128 heads of up to 256 channels, in any format. In float32, only 64 heads may have more
+    than 128 channels. Before Ada (compute capability 8.9), quantized operands go only with keys
+    that are neither paged nor FP4.
     """
     return refusal(**call | {"candidates": None})  # It scores every key, and masks afterwards.
 

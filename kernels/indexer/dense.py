@@ -14,16 +14,14 @@ from jax_dsa._core.chunks import Span
 from jax_dsa._core.dims import Dim, ceil_div, is_multiple, is_symbolic_dim, max_dim, min_dim
 from jax_dsa._formats.quantized import Quantized, factors, product_dtype
 from jax_dsa.kernels.common.launch import launch, read_size, read_window
-from jax_dsa.kernels.indexer import has_fp8
+from jax_dsa.kernels.indexer import has_fp8, tiling
 from jax_dsa.kernels.indexer.head_sum import PRODUCT_TYPES, sum_heads
 from jax_dsa.kernels.indexer.key_lookup import first_entry_of
 
 type Vectors = jax.Array | Quantized
 
-_TILE_KEYS = 64
 _FULL_SPAN = 16  # The tiles of keys that repay loading a tile of queries.
 _ENOUGH_TASKS = 8192
-_COLUMNS_BY_ITEMSIZE = {1: 128, 2: 128, 4: 64}
 
 
 def dense_scores(
@@ -47,9 +45,9 @@ def dense_scores(
     in_fp8 = q.dtype.itemsize == keys.dtype.itemsize == 1
 
     padded_heads = max(triton.next_power_of_2(heads), 8)
-    tile_columns = _COLUMNS_BY_ITEMSIZE[1 if in_fp8 else dtype.itemsize]
-    queries = _tile_queries(rows, padded_heads, tile_columns)
-    query_tiles, key_tiles = entries * ceil_div(rows, queries), ceil_div(columns, _TILE_KEYS)
+    tiles = tiling.choose(channels, 1 if in_fp8 else dtype.itemsize, most_stages=3)
+    queries = _tile_queries(rows, padded_heads, tiles.columns)
+    query_tiles, key_tiles = entries * ceil_div(rows, queries), ceil_div(columns, tiles.keys)
     least_span = min_dim(max_dim(4 * query_tiles * key_tiles // _ENOUGH_TASKS, 1), _FULL_SPAN)
     spans = min_dim(ceil_div(_ENOUGH_TASKS, query_tiles), ceil_div(key_tiles, least_span))
     return launch(
@@ -78,12 +76,12 @@ def dense_scores(
         PADDED_HEADS=padded_heads,
         PADDED_CHANNELS=max(triton.next_power_of_2(channels), 32),
         QUERIES=queries,
-        KEYS=_TILE_KEYS,
+        KEYS=tiles.keys,
         PRODUCT=tl.float8e4nv if in_fp8 else PRODUCT_TYPES[dtype.name],
         FILL_OUTSIDE=fill_outside,
         ALIGNMENT=4 if is_multiple(columns, 4) else 1,
         num_warps=4,
-        num_stages=3 if dtype.itemsize < 4 else 1,
+        num_stages=tiles.stages,
     )["scores"]
 
 

@@ -20,7 +20,7 @@ from jax_dsa._formats.candidates import Candidates
 from jax_dsa._formats.pages import stored
 from jax_dsa._formats.quantized import Quantized, is_fp4, product_dtype
 from jax_dsa.kernels.common.launch import launch, read_size
-from jax_dsa.kernels.indexer import fp4
+from jax_dsa.kernels.indexer import fp4, tiling
 from jax_dsa.kernels.indexer.head_sum import PRODUCT_TYPES, sum_heads
 from jax_dsa.kernels.indexer.key_lookup import (
     Lookup,
@@ -30,7 +30,6 @@ from jax_dsa.kernels.indexer.key_lookup import (
     lookup_arguments,
 )
 
-_TILE_KEYS = 64
 _LARGEST_GROUP = 256  # The tiles of queries that one set of programs shares out.
 
 
@@ -67,14 +66,17 @@ def stream_scores(
     wide = jnp.dtype(product_dtype(q, keys))
     padded_heads = max(triton.next_power_of_2(heads), 8)
     queries = 1 if candidates else triton.next_power_of_2(4 if is_symbolic_dim(rows) else rows)
-    queries = min(queries, max((128 if in_fp8 else 256 // wide.itemsize) // padded_heads, 1))
+    tiles = tiling.choose(channels, 1 if in_fp8 else wide.itemsize, most_stages=5 if in_fp8 else 3)
+    queries = min(queries, max(tiles.columns // padded_heads, 1))
 
     query_tiles = count * ceil_div(rows, queries)
     group = _LARGEST_GROUP if is_symbolic_dim(query_tiles) else min(query_tiles, _LARGEST_GROUP)
     resident = 3 if in_fp8 and not is_fp4(keys) else 2
     if in_fp8 and queries * padded_heads <= 64:
         resident = 4
-    most_tiles = min_dim(query_tiles, group) * ceil_div(sizes["columns"], _TILE_KEYS)
+    if channels > tiling.NARROW:
+        resident = max(resident - 1, 2)
+    most_tiles = min_dim(query_tiles, group) * ceil_div(sizes["columns"], tiles.keys)
     shares = max_dim(min_dim(resident * multiprocessors(), most_tiles), 1)
     scores = jax.ShapeDtypeStruct((count, rows, sizes["columns"]), jnp.float32)
     return launch(
@@ -93,14 +95,14 @@ def stream_scores(
             HEADS=heads,
             CHANNELS=channels,
             PADDED_HEADS=padded_heads,
-            PADDED_CHANNELS=128 if is_fp4(keys) else max(triton.next_power_of_2(channels), 32),
+            PADDED_CHANNELS=max(triton.next_power_of_2(channels), 128 if is_fp4(keys) else 32),
             QUERIES=queries,
-            KEYS=_TILE_KEYS,
+            KEYS=tiles.keys,
         ),
         GROUP=triton.next_power_of_2(group),
         IN_FP8=in_fp8,
         WIDE=PRODUCT_TYPES[wide.name],
-        STAGES=5 if in_fp8 else 3 if wide.itemsize < 4 else 1,
+        STAGES=tiles.stages,
         num_warps=4,
         num_stages=1,
         backend_options={"maxnreg": min(512 // resident // 8 * 8, 255)},
@@ -209,7 +211,7 @@ def _score_span(
     start, end = column_window(lookup, row)
     row_scores = (operands.scores + row * lookup.columns)[None, :]
     q_tile, weight, is_head, query_misfit = _load_queries(operands, query_tile, TILING, PRODUCT)
-    any_misfit = tl.zeros([KEYS, 4], tl.int1)
+    any_misfit = tl.zeros([KEYS, TILING.PADDED_CHANNELS // 32], tl.int1)
 
     for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
         column = tile * KEYS + tl.arange(0, KEYS)
@@ -268,7 +270,7 @@ def _load_queries(
             operands.q, operands.q_scales, head, is_head, TILING.CHANNELS
         )
         misfit = fp4.query_misfits(codes, exponents).to(tl.int32)
-        misfit = tl.max(misfit.reshape(QUERIES, HEADS * 4), 1)
+        misfit = tl.max(misfit.reshape(QUERIES, HEADS * codes.shape[1]), 1)
         if tl.float8e4nv == PRODUCT:
             tile = fp4.narrow(codes, exponents)
             weight *= fp4.row_scale(exponents)
@@ -276,7 +278,7 @@ def _load_queries(
             tile = fp4.widen(codes, exponents)
     else:
         if operands.keys.dtype.element_ty == tl.uint8 and tl.float8e4nv == PRODUCT:
-            channel = fp4.interleaved_channels()[None, :]
+            channel = fp4.interleaved_channels(TILING.PADDED_CHANNELS)[None, :]
         else:
             channel = tl.arange(0, TILING.PADDED_CHANNELS)[None, :]
         q_rows = operands.q + head[:, None] * TILING.CHANNELS + channel

@@ -47,6 +47,14 @@ def paged_scores(q_format, key_format, queries=4):
     return partial(jax_dsa.indexer_scores, ends=99, **TRITON), *operands
 
 
+def wide_scores(format, is_paged):
+    heads = 64 if format == F32 else 128
+    pool = vectors(format, 64, 64, 256)
+    keys = PagedKeys(pool, array(64, dtype=jnp.int32)) if is_paged else vectors(format, 4096, 256)
+    operands = vectors(format, 4, heads, 256), keys, array(4, heads)
+    return partial(jax_dsa.indexer_scores, ends=99, **TRITON), *operands
+
+
 def candidates():
     def select(q, keys, weights, blocks):
         return jax_dsa.indexer_top_k(
@@ -133,7 +141,9 @@ def largest_calls(capability):
     yield from (top_k(), candidates(), gate())
     yield from map(dense_scores, ["fp8", BF16, F32])
     yield from (paged_scores(format, format) for format in (BF16, F32))
+    yield from (wide_scores("fp8", False), wide_scores(BF16, True), wide_scores(F32, True))
     if capability >= 89:
+        yield wide_scores("fp4", True)
         yield from (paged_scores(format, "fp4") for format in ("fp4", BF16, F32))
         yield from (paged_scores("fp8", "fp8"), paged_scores("fp4", "fp4", queries=128))
     yield from (attention(1024, 512, True), attention(768, 512, True), attention(256, 256, True))
