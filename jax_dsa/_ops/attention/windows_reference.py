@@ -1,27 +1,27 @@
 """Attention over whole windows in plain JAX: an online softmax over tiles of queries by keys.
 
-A tile of queries walks only the keys from its first window's start to its last one's end. A matmul
-would spread a NaN through a weight of 0, so what the weights multiply is made finite first, and the
-NaN is put back for the queries or keys that it belongs to.
+A matmul would spread a NaN through a weight of 0, so what the weights multiply is made finite
+first, and the NaN is put back for the queries or keys that it belongs to.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_dsa._core.chunks import Span, even_size, for_each_span, map_spans, put, rows_within, take
-from jax_dsa._core.dims import Dim, as_int32, max_dim, min_dim
+from jax_dsa._core.chunks import Span, put
+from jax_dsa._core.dims import min_dim
 from jax_dsa._core.numerics import einsum
 from jax_dsa._formats.key_table import KeyTable
 from jax_dsa._formats.slots import Arrays
-from jax_dsa._formats.windows import clipped, inside
+from jax_dsa._formats.window_walk import Chunk, Stretch, Walk, chunk_sizes, tile_size
+from jax_dsa._formats.windows import inside
 from jax_dsa._ops.attention.matmuls import add_rows, gather_rows
 from jax_dsa._ops.attention.reference import head_terms, kept_from_sinks
 
-_TILE_KEYS = 256
 _TILE_QUERIES = 256  # More would walk more keys that only some of them see.
 
 
@@ -36,8 +36,9 @@ def attention(
     **rows: Any,
 ) -> Arrays:
     del deterministic, wanted
+    walk = _plan(table, rows["q"], value_dim, memory_budget)
 
-    def attend(chunk: Arrays, entries: Span) -> Arrays:
+    def attend(chunk: Chunk, entries: Span) -> Arrays:
         q = _by_group(chunk["q"])
 
         def add_tile(carry: tuple[jax.Array, ...], key_rows: jax.Array, seen: jax.Array) -> Any:
@@ -53,13 +54,16 @@ def attention(
         zeros = jnp.zeros((*q.shape[:-1], value_dim), jnp.float32)
         total = jnp.zeros(q.shape[:-1], jnp.float32)
         empty = total + jnp.finfo(jnp.float32).min, total, zeros
-        top, total, sums = map(_by_group, _walk(table, entries, chunk, add_tile, empty))
+        walked = _for_each_tile(walk, table, entries, chunk, add_tile, empty)
+        top, total, sums = map(_by_group, walked)
         is_empty, total = total == 0, jnp.where(total == 0, 1, total)
         lse = jnp.where(is_empty, -jnp.inf, top + jnp.log(total))
         out = sums * (kept_from_sinks(lse, chunk["sinks"]) / total)[..., None]
         return {"out": out.astype(q.dtype), "lse": lse}
 
-    return map_spans(attend, rows, _chunk_sizes(rows["q"], value_dim, memory_budget))
+    *heads, _ = rows["q"].shape
+    out = jax.ShapeDtypeStruct((*heads, value_dim), rows["q"].dtype)
+    return walk.map(attend, rows, {"out": out, "lse": jax.ShapeDtypeStruct(heads, jnp.float32)})
 
 
 def backward(
@@ -72,8 +76,11 @@ def backward(
     wanted: frozenset[str],
     **rows: Any,
 ) -> Arrays:
-    def add_chunk(carry: tuple[Arrays, Arrays], entries: Span, queries: Span) -> Any:
-        chunk = take(rows, entries, queries)
+    walk = _plan(table, rows["q"], value_dim, memory_budget)
+    if deterministic:  # Sequences that share a page would add to it in one scatter, in any order.
+        walk = replace(walk, sizes=(min_dim(walk.sizes[0], 1), walk.sizes[1]))
+
+    def add_chunk(carry: tuple[Arrays, Arrays], chunk: Chunk, entries: Span, queries: Span) -> Any:
         terms = (chunk[name] for name in ("sinks", "out", "lse", "d_out", "d_lse"))
         kept, d_common, d_sinks = head_terms(*terms)
         kept = jnp.where(_has_nan(chunk["d_out"]), jnp.nan, kept)
@@ -96,43 +103,36 @@ def backward(
             sums = {name: add_rows(total, key_rows, parts[name]) for name, total in sums.items()}
             return d_q + einsum("bgthn,bgnd->bgthd", d_dots, _finite(keys)), sums
 
-        d_q, sums = _walk(
-            table, entries, chunk, add_tile, (jnp.zeros(q.shape, jnp.float32), carry[1])
+        d_q, sums = _for_each_tile(
+            walk, table, entries, chunk, add_tile, (jnp.zeros(q.shape, jnp.float32), carry[1])
         )
         parts = {"d_q": _by_group(d_q).astype(q.dtype), "d_sinks": d_sinks}
         return put(carry[0], {name: parts[name] for name in carry[0]}, entries, queries), sums
 
-    shape, sizes = rows["q"].shape[:2], _chunk_sizes(rows["q"], value_dim, memory_budget)
-    if deterministic:  # Sequences that share a page would add to it in one scatter, in any order.
-        sizes = min_dim(shape[0], 1), sizes[1]
     like = {"d_q": rows["q"], "d_sinks": rows["lse"]}
     results = {name: jnp.zeros_like(x) for name, x in like.items() if name in wanted}
-    results, sums = for_each_span(shape, sizes, add_chunk, (results, table.zero_sums(wanted)))
+    results, sums = walk.for_each_chunk(add_chunk, rows, (results, table.zero_sums(wanted)))
     return results | table.gradients(sums)
 
 
-def _walk[C](
+def _for_each_tile[C](
+    walk: Walk,
     table: KeyTable,
     entries: Span,
-    chunk: Arrays,
+    chunk: Chunk,
     add_tile: Callable[[C, jax.Array, jax.Array], C],
     carry: C,
 ) -> C:
     """Calls `add_tile` with each tile's rows `[b, n]`, and which are seen `[b, 1, t, 1, n]`."""
     if 0 in (*table.keys.shape[:2], table.positions):
         return carry
-    starts, ends = clipped(chunk["starts"], chunk["ends"], table.positions)
-    size = min_dim(table.positions, _TILE_KEYS)
-    first = jnp.min(starts, 1, where=starts < ends, initial=jnp.iinfo(jnp.int32).max)
-    length = jnp.max(ends - first[:, None], where=starts < ends, initial=0)
 
-    def step(tile: jax.Array, carry: C) -> C:
-        positions = first[:, None] + tile * as_int32(size) + jnp.arange(size, dtype=jnp.int32)
-        key_rows = table.rows_of(entries, positions)
-        seen = inside(positions[:, None], starts, ends) & (key_rows >= 0)[:, None]
-        return add_tile(carry, key_rows, seen[:, None, :, None])
+    def step(carry: C, tile: Stretch) -> C:
+        key_rows = table.rows_of(entries, tile.positions)
+        seen = inside(tile.positions[:, None], chunk["starts"], chunk["ends"])
+        return add_tile(carry, key_rows, (seen & (key_rows >= 0)[:, None])[:, None, :, None])
 
-    return lax.fori_loop(jnp.int32(0), -(-length // as_int32(size)), step, carry)
+    return walk.seen_by(chunk).for_each_part(walk.tile, step, carry)
 
 
 def _tile(table: KeyTable, key_rows: jax.Array, value_dim: int) -> tuple[jax.Array, jax.Array]:
@@ -154,13 +154,10 @@ def _has_nan(vectors: jax.Array) -> jax.Array:
     return ~jnp.isfinite(vectors).all(-1)
 
 
-def _chunk_sizes(q: jax.Array, value_dim: int, budget: int) -> tuple[Dim, Dim]:
-    """How many sequences, and queries of each, a tile takes. Each sequence has keys of its own."""
+def _plan(table: KeyTable, q: jax.Array, value_dim: int, budget: int) -> Walk:
     entries, queries, groups, heads, channels = q.shape
-    row_bytes = 16 * groups * heads * (_TILE_KEYS + channels + value_dim)
-    key_bytes = 12 * groups * _TILE_KEYS * (channels + value_dim)
-    size = even_size(queries, min_dim(rows_within(budget, row_bytes), _TILE_QUERIES))
-    most = min_dim(
-        rows_within(budget, size * row_bytes + key_bytes), _TILE_QUERIES // max_dim(size, 1)
-    )
-    return even_size(entries, most), size
+    tile = tile_size(table.positions)
+    row_bytes = 16 * groups * heads * (tile + channels + value_dim)
+    key_bytes = 12 * groups * tile * (channels + value_dim)
+    sizes = chunk_sizes((entries, queries), _TILE_QUERIES, row_bytes, key_bytes, budget)
+    return Walk(table.positions, heads, sizes)
