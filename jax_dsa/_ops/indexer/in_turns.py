@@ -115,7 +115,7 @@ def _best_blocks(
             oldest, newest = (place_of(x, origins, block_size) for x in (start, end - 1))
             offsets = block_at_first_place(origins, block_size)
         newest = jnp.where(start < end, newest, -1)
-        best = _block_maxima(scores, start, end, origins, block_size)
+        best = block_maxima(scores, start, end, origins, block_size)
         places = jnp.arange(best.shape[-1], dtype=jnp.int32)
         chosen = select_with(
             selector,
@@ -135,7 +135,7 @@ def _best_blocks(
     return map_chunks(select_chunk, rows, row_bytes, chunks.budget)
 
 
-def _block_maxima(
+def block_maxima(
     scores: jax.Array, start: jax.Array, end: jax.Array, origins: jax.Array | None, size: int
 ) -> jax.Array:
     """The best score that each block has in the window. Ranks keep NaNs and denormals intact.
