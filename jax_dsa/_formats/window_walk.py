@@ -39,17 +39,17 @@ class Stretch:
         """`[b, most]`. Those past the length may lie past the keys too."""
         return self.first[:, None] + jnp.arange(self.most, dtype=jnp.int32)
 
-    def fits(self, size: Dim) -> bool:
+    def fits(self, size: int) -> bool:
         return _is_at_most(self.most, size)
 
-    def for_each_part[C](self, size: Dim, body: Callable[[C, "Stretch"], C], carry: C) -> C:
+    def for_each_part[C](self, size: int, body: Callable[[C, "Stretch"], C], carry: C) -> C:
         """Runs `carry = body(carry, part)` over parts of `size` positions, up to the length."""
         if self.fits(size):
             return carry if self.most == 0 else body(carry, self)
 
         def step(part: jax.Array, carry: C) -> C:
-            done = part * as_int32(size)
-            length = jnp.minimum(self.length - done, as_int32(size))
+            done = part * size
+            length = jnp.minimum(self.length - done, size)
             return body(carry, Stretch(self.first + done, length, size))
 
         return lax.fori_loop(jnp.int32(0), _parts(self.length, size), step, carry)
@@ -70,8 +70,8 @@ class Walk:
     sizes: tuple[Dim, Dim]
 
     @property
-    def tile(self) -> Dim:
-        return tile_size(self.positions)
+    def tile(self) -> int:
+        return part_size(self.positions)
 
     def seen_by(self, chunk: Chunk) -> Stretch:
         starts, ends = chunk["starts"], chunk["ends"]
@@ -130,27 +130,29 @@ class Walk:
         return 2 * own.sum() * (1 + read) < entries * shared * (queries + read)
 
 
-def tile_size(positions: Dim) -> Dim:
-    return min_dim(positions, _TILE_KEYS)
+def part_size(positions: Dim, most: int = _TILE_KEYS) -> int:
+    """That of a tile, by default. A part may overhang the keys, so it need never be symbolic."""
+    return most if is_symbolic_dim(positions) else min(positions, most)
 
 
 def chunk_sizes(
     shape: tuple[Dim, Dim], most: Dim, row_bytes: Dim, entry_bytes: Dim, budget: int
 ) -> tuple[Dim, Dim]:
     """A `Walk`'s sizes for `shape[B, T]`: up to `most` queries, which fit the budget."""
-    queries = even_size(shape[1], min_dim(rows_within(budget, row_bytes), most))
-    fitting = rows_within(budget, queries * row_bytes + entry_bytes)
-    return even_size(shape[0], min_dim(fitting, most // max_dim(queries, 1))), queries
+    fitting = min_dim(rows_within(budget, row_bytes), most)
+    queries = even_size(shape[1], fitting)
+    entries = min_dim(fitting // max_dim(queries, 1), rows_within(budget // 2, entry_bytes))
+    return even_size(shape[0], entries), queries
 
 
 def _one_of(span: Span, index: jax.Array) -> Span:
     return Span(span.start + index, 1, span.first_new)
 
 
-def _parts(length: jax.Array, size: Dim) -> jax.Array:
-    return -(-length // as_int32(size))
+def _parts(length: jax.Array, size: int) -> jax.Array:
+    return -(-length // size)
 
 
-def _is_at_most(size: Dim, most: Dim) -> bool:
+def _is_at_most(size: Dim, most: int) -> bool:
     """Whether that is known before the program runs."""
-    return size == most or (not (is_symbolic_dim(size) or is_symbolic_dim(most)) and size <= most)
+    return not is_symbolic_dim(size) and size <= most

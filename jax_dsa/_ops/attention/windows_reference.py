@@ -17,7 +17,7 @@ from jax_dsa._core.dims import min_dim
 from jax_dsa._core.numerics import einsum
 from jax_dsa._formats.key_table import KeyTable
 from jax_dsa._formats.slots import Arrays
-from jax_dsa._formats.window_walk import Chunk, Stretch, Walk, chunk_sizes, tile_size
+from jax_dsa._formats.window_walk import Chunk, Stretch, Walk, chunk_sizes, part_size
 from jax_dsa._formats.windows import inside
 from jax_dsa._ops.attention.matmuls import add_rows, gather_rows
 from jax_dsa._ops.attention.reference import head_terms, kept_from_sinks
@@ -156,7 +156,7 @@ def _has_nan(vectors: jax.Array) -> jax.Array:
 
 def _plan(table: KeyTable, q: jax.Array, value_dim: int, budget: int) -> Walk:
     entries, queries, groups, heads, channels = q.shape
-    tile = tile_size(table.positions)
+    tile = part_size(table.positions)
     row_bytes = 16 * groups * heads * (tile + channels + value_dim)
     key_bytes = 12 * groups * tile * (channels + value_dim)
     sizes = chunk_sizes((entries, queries), _TILE_QUERIES, row_bytes, key_bytes, budget)

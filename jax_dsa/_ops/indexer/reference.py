@@ -1,77 +1,86 @@
 """The indexer's scores and their gradient in plain JAX, one tile of queries by keys at a time."""
 
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_dsa._core.chunks import Span, add, chunk_sizes, even_size, for_each_span, map_chunks, take
-from jax_dsa._core.dims import Dim
+from jax_dsa._core.chunks import Span, add
+from jax_dsa._core.dims import max_dim, min_dim
 from jax_dsa._core.numerics import einsum, relu
-from jax_dsa._formats.candidates import Candidates
 from jax_dsa._formats.pages import PagedKeys, pages_of, stored
 from jax_dsa._formats.quantized import Quantized, factors, product_dtype
 from jax_dsa._formats.scores import ChunkScorer
-from jax_dsa._formats.windows import inside
-from jax_dsa._ops.indexer.absent import is_present
+from jax_dsa._formats.window_walk import Chunk, Stretch, Walk, chunk_sizes, part_size
+from jax_dsa._ops.indexer.absent import is_seen, paged
 
 type Vectors = jax.Array | Quantized
 type Keys = Vectors | PagedKeys
 
-_TILE_KEYS = 4096
-_SELECTION_BYTES = 24  # For each score: itself, its rank, and a sort's copies of ranks and columns.
+KEYS_PER_SLOT = 16  # In a stretch, which must outweigh the sort of `k` keys that ends it.
+_CHUNK_HEADS = 2048  # More queries would walk more keys that only some of them see.
+_CHUNK_QUERIES = 128
+_USUAL_SLOTS = 4096
+_SELECTION_BYTES = 32  # For each score: itself, its rank, its position, and a sort's copies.
 
 
 def indexer_scores(*, keys: Keys, memory_budget: int, wanted: Any, **rows: Any) -> dict[str, Any]:
     del wanted
-    scorer = chunk_scorer(keys, rows, memory_budget)
-    return map_chunks(
-        lambda chunk, entries: {"scores": scorer.score(entries, **chunk)},
-        rows,
-        scorer.row_bytes,
-        scorer.budget,
-    )
+    walk, count = plan(rows["q"], keys, memory_budget), keys.shape[1]
+
+    def score(chunk: Chunk, entries: Span) -> jax.Array:
+        pages, row = paged(keys, entries), Stretch.whole(entries.size, count)
+        scores = score_stretch(pages, chunk, walk.seen_by(chunk), walk.tile, onto=row)
+        return jnp.where(is_seen(pages, chunk, row), scores, -jnp.inf)
+
+    like = jax.ShapeDtypeStruct((*rows["q"].shape[:2], count), jnp.float32)
+    return {"scores": walk.map(score, rows, like)}
 
 
-def chunk_scorer(keys: Keys, rows: dict[str, Any], budget: int) -> ChunkScorer:
-    """Scoring and selection work in the same chunks, to get the same bits."""
-    return ChunkScorer(partial(chunk_scores, keys), row_bytes(rows["q"], keys), budget)
+def chunk_scorer(keys: Keys, rows: Mapping[str, Any], budget: int) -> ChunkScorer:
+    """Whole rows of scores, for a selector that is not the reference."""
+
+    def score(entries: Span, **chunk: Any) -> jax.Array:
+        pages = paged(keys, entries)
+        return indexer_scores(keys=pages, memory_budget=budget // 2, wanted=None, **chunk)["scores"]
+
+    return ChunkScorer(score, _SELECTION_BYTES * keys.shape[1], budget // 2)
 
 
-def row_bytes(q: Vectors, keys: Keys) -> Dim:
-    heads, channels = q.shape[2:]
-    tile_keys = even_size(keys.shape[1], _TILE_KEYS)
-    return (8 * heads + 4 * channels) * tile_keys + _SELECTION_BYTES * keys.shape[1]
+def plan(q: Vectors, keys: Keys, budget: int, k: int = 0) -> Walk:
+    """Scoring and selection work in the same chunks and tiles, to get the same bits."""
+    entries, queries, heads, channels = q.shape
+    count, slots = keys.shape[1], max(k, _USUAL_SLOTS)
+    row_bytes = 8 * heads * (part_size(count) + channels) + 8 * count
+    row_bytes += _SELECTION_BYTES * (slots + part_size(count, KEYS_PER_SLOT * slots))
+    most = min_dim(_CHUNK_HEADS // max_dim(heads, 1), _CHUNK_QUERIES)
+    key_bytes = 8 * channels * part_size(count)
+    return Walk(count, heads, chunk_sizes((entries, queries), most, row_bytes, key_bytes, budget))
 
 
-def chunk_scores(
-    keys: Keys,
-    entries: Span,
-    *,
-    q: Vectors,
-    weights: jax.Array,
-    starts: jax.Array | None,
-    ends: jax.Array | None,
-    candidates: Candidates | None,
+def score_stretch(
+    keys: PagedKeys, chunk: Chunk, stretch: Stretch, tile: int, onto: Stretch
 ) -> jax.Array:
-    """Scores a chunk of queries `[b, t, H, D]` against those `entries` of `keys[B, N, D]`."""
-    q, q_scales = factors(q)
-    weights = _scaled(weights.astype(jnp.float32), q_scales)
-    count = keys.shape[1]
+    """Scores `[b, t, onto.most]`. They are unspecified outside `stretch`, and for absent keys."""
+    q, q_scales = factors(chunk["q"])
+    weights = _scaled(chunk["weights"].astype(jnp.float32), q_scales)
 
-    def score_tile(scores: jax.Array, columns: Span) -> jax.Array:
-        tile, scales = factors(_key_tile(keys, entries, columns))
-        summed = head_sum(_dots(q, tile), weights)
-        summed = _scaled(summed, None if scales is None else scales[:, None])
-        visible = inside(columns.positions, starts, ends)
-        visible &= is_present(keys, entries, candidates, columns.positions)
-        corner = (jnp.int32(0), jnp.int32(0), columns.start)
-        return lax.dynamic_update_slice(scores, jnp.where(visible, summed, -jnp.inf), corner)
+    def score_tile(part: Stretch) -> jax.Array:
+        vectors, scales = factors(_key_tile(keys, part.positions))
+        summed = head_sum(_dots(q, vectors), weights)
+        return _scaled(summed, None if scales is None else scales[:, None])
 
-    scores = jnp.zeros((*q.shape[:2], count), jnp.float32)
-    scores = for_each_span([count], [even_size(count, _TILE_KEYS)], score_tile, scores)
+    def add_tile(scores: jax.Array, part: Stretch) -> jax.Array:
+        update = jax.vmap(lax.dynamic_update_slice_in_dim, (0, 0, 0, None))
+        return update(scores, score_tile(part), part.first - onto.first, 1)
+
+    if onto.fits(tile):
+        scores = score_tile(onto)
+    else:
+        scores = jnp.zeros((*q.shape[:2], onto.most + tile), jnp.float32)  # The last may overhang.
+        scores = stretch.for_each_part(tile, add_tile, scores)[..., : onto.most]
     return lax.optimization_barrier(scores)  # What follows must not change how this is summed.
 
 
@@ -81,42 +90,35 @@ def head_sum(products: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def indexer_scores_backward(
-    *,
-    q: Vectors,
-    keys: Keys,
-    weights: jax.Array,
-    starts: jax.Array | None,
-    ends: jax.Array | None,
-    candidates: Candidates | None,
-    d_scores: jax.Array,
-    memory_budget: int,
-    wanted: frozenset[str],
+    *, keys: Keys, memory_budget: int, wanted: frozenset[str], **rows: Any
 ) -> dict[str, jax.Array]:
-    def add_tile(totals: dict[str, jax.Array], *spans: Span) -> dict[str, jax.Array]:
-        entries, rows, columns = spans
-        q_tile, weights_tile, *window = take((q, weights, starts, ends), entries, rows)
-        is_new = entries.is_new[:, None, None] & rows.is_new[:, None] & columns.is_new
-        present = is_present(keys, entries, take(candidates, entries, rows), columns.positions)
-        parts = tile_gradients(
-            q_tile,
-            _key_tile(keys, entries, columns),
-            weights_tile,
-            take(d_scores, *spans),
-            is_new & present & inside(columns.positions, *window),
-        )
+    walk = plan(rows["q"], keys, memory_budget // 2)
 
-        def added(name: str, total: jax.Array) -> jax.Array:
-            if name == "d_pool":
-                return _add_to_pages(total, parts["d_keys"], keys, entries, columns)
-            return add(total, parts[name], entries, columns if name == "d_keys" else rows)
+    def add_chunk(totals: dict[str, jax.Array], chunk: Chunk, entries: Span, queries: Span) -> Any:
+        pages, is_new = paged(keys, entries), entries.is_new[:, None] & queries.is_new
 
-        return {name: added(name, total) for name, total in totals.items()}
+        def add_tile(totals: dict[str, jax.Array], tile: Stretch) -> dict[str, jax.Array]:
+            parts = tile_gradients(
+                chunk["q"],
+                _key_tile(pages, tile.positions),
+                chunk["weights"],
+                jax.vmap(lambda x, columns: x[:, columns])(chunk["d_scores"], tile.positions),
+                is_new[..., None] & is_seen(pages, chunk, tile),
+            )
 
-    primals = {"d_q": q, "d_keys": keys, "d_pool": stored(keys), "d_weights": weights}
-    entries, rows, count = d_scores.shape
-    sizes = chunk_sizes(entries, rows, 2 * row_bytes(q, keys), memory_budget)
+            def added(name: str, total: jax.Array) -> jax.Array:
+                if name in ("d_keys", "d_pool"):
+                    return _add_to_pages(total, parts["d_keys"], pages, tile.positions)
+                return add(total, parts[name], entries, queries)
+
+            return {name: added(name, total) for name, total in totals.items()}
+
+        return walk.seen_by(chunk).for_each_part(walk.tile, add_tile, totals)
+
+    primals = {"d_q": rows["q"], "d_keys": keys, "d_pool": stored(keys)}
+    primals["d_weights"] = rows["weights"]
     totals = {name: jnp.zeros(primals[name].shape, jnp.float32) for name in wanted}
-    totals = for_each_span(d_scores.shape, (*sizes, even_size(count, _TILE_KEYS)), add_tile, totals)
+    totals = walk.for_each_chunk(add_chunk, rows, totals)
     return {name: total.astype(primals[name].dtype) for name, total in totals.items()}
 
 
@@ -136,30 +138,27 @@ def tile_gradients(
     }
 
 
-def _key_tile(keys: Keys, entries: Span, columns: Span) -> Vectors:
+def _key_tile(keys: PagedKeys, positions: jax.Array) -> Vectors:
     """Keys `[b, n, D]`. Where a position is on no page, it gets some other key."""
-    if not isinstance(keys, PagedKeys):
-        return take(keys, entries, columns)
-    pages, page_size, _ = keys.pool.shape
-    if pages == 0:
-        return jax.tree.map(
-            lambda x: jnp.zeros((entries.size, columns.size, x.shape[2]), x.dtype), keys.pool
-        )
-    page = pages_of(columns.positions[None], take(keys.page_table, entries), page_size)
-    offset = columns.positions % page_size
-    return jax.tree.map(lambda x: x.at[page, offset].get(mode="clip"), keys.pool)
+    if 0 in keys.pool.shape[:2]:
+        return jax.tree.map(lambda x: jnp.zeros((*positions.shape, x.shape[2]), x.dtype), keys.pool)
+    # Without the barrier, XLA on CPU widens the whole pool before the loop over tiles.
+    pool, slots = lax.optimization_barrier((keys.pool, _slots(keys, positions)))
+    return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), pool)
 
 
 def _add_to_pages(
-    total: jax.Array, tile: jax.Array, keys: Any, entries: Span, columns: Span
+    total: jax.Array, tile: jax.Array, keys: PagedKeys, positions: jax.Array
 ) -> jax.Array:
-    """The transpose of `_key_tile` for `PagedKeys`. What lies on no page is dropped."""
-    pages, page_size, _ = total.shape
-    if pages == 0:
+    """The transpose of `_key_tile`. What lies on no page is dropped."""
+    if total.shape[0] == 0:
         return total
-    page = pages_of(columns.positions[None], take(keys.page_table, entries), page_size)
-    places = total.at[page, columns.positions % page_size]
-    return places.add(tile, mode="drop", wrap_negative_indices=False)
+    return total.at[_slots(keys, positions)].add(tile, mode="drop", wrap_negative_indices=False)
+
+
+def _slots(keys: PagedKeys, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    page_size = keys.pool.shape[1]
+    return pages_of(positions, keys.page_table, page_size), positions % page_size
 
 
 def _dots(q: jax.Array, keys: jax.Array) -> jax.Array:

@@ -96,7 +96,7 @@ def expected_blocks_from(origins, operands, k, size, *, starts, ends):
         best = np.array([scores[row][block == each].max() for each in seen], np.float32)
         best[-1:] = np.inf
         values, chosen = oracle.top_k(best, k, order="index")
-        chosen = seen[chosen[values > -np.inf]]
+        chosen = seen[chosen[values != -np.inf]]
         blocks[row][: len(chosen)] = chosen
     return blocks
 
