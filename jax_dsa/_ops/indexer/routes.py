@@ -4,8 +4,8 @@ import jax.numpy as jnp
 
 from jax_dsa._core.routes import Route, first_of, reference_route
 from jax_dsa._core.row_op import RowOp, define_derivatives
-from jax_dsa._core.targets import ANYWHERE, CPU, HOPPER, NVIDIA
-from jax_dsa._ops.indexer import absent, fused, reference
+from jax_dsa._core.targets import CPU, HOPPER, NVIDIA
+from jax_dsa._ops.indexer import absent, fused, reference, selection_reference
 from jax_dsa._ops.indexer.in_turns import Scorer, blocks_in_turns, keys_in_turns
 from jax_dsa._ops.indexer.signature import regroup, signature
 from jax_dsa._ops.top_k import routes as top_k
@@ -47,7 +47,7 @@ TOP_K = RowOp(
         keys_in_turns("hopper_prefill+cuda", HOPPER, _PREFILL, top_k.CUDA),
         keys_in_turns("triton+cuda", NVIDIA, _TRITON, top_k.CUDA),
         keys_in_turns("triton", NVIDIA, _TRITON, top_k.TRITON),
-        keys_in_turns("reference", ANYWHERE, _REFERENCE, top_k.REFERENCE),
+        reference_route(selection_reference.best_keys),
         keys_in_turns("reference+cpp", CPU, _REFERENCE, top_k.CPP),
     ],
     regroup,
@@ -61,7 +61,7 @@ CANDIDATES = RowOp(
         blocks_in_turns("hopper_prefill+cuda", HOPPER, _PREFILL, top_k.CUDA),
         blocks_in_turns("triton+cuda", NVIDIA, _TRITON, top_k.CUDA),
         blocks_in_turns("triton", NVIDIA, _TRITON, top_k.TRITON),
-        blocks_in_turns("reference", ANYWHERE, _REFERENCE, top_k.REFERENCE),
+        reference_route(selection_reference.best_blocks),
         blocks_in_turns("reference+cpp", CPU, _REFERENCE, top_k.CPP),
     ],
     regroup,
