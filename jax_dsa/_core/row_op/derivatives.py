@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import ad_checkpoint
 from jax.interpreters import ad
 
 from jax_dsa._core.routes import Route, reference_route
@@ -24,6 +25,7 @@ def define_derivatives(
     results: Sequence[str],
     backward: Sequence[Route],
     saved: Sequence[str] = (),
+    checkpoint_name: str | None = None,
 ) -> RowOp:
     """Makes `results` differentiable, once, with respect to `operands`. Returns the backward op.
 
@@ -37,6 +39,7 @@ def define_derivatives(
             a cotangent `d_<result>` for each of `results`. They return each wanted `d_<operand>`.
             The op's `implementation` picks among them if it names one.
         saved: The results that the backward routes read.
+        checkpoint_name: The name under which a policy of `jax.checkpoint` can keep those.
     """
     unbatched = op.signature.unbatched
     forward = replace(op.signature, unbatched=(*unbatched, *(f"d_{name}" for name in unbatched)))
@@ -82,6 +85,10 @@ def define_derivatives(
         primals, tangents = call.operands(xs), call.operands(d_xs)
         settings = {"implementation": call.implementation, **dict(call.options)}
         out = op(primals, wanted=dict.fromkeys((*call.wanted, *saved)), **settings)
+        if checkpoint_name is not None:
+            out |= {
+                name: ad_checkpoint.checkpoint_name(out[name], checkpoint_name) for name in saved
+            }
         varied = {
             f"d_{name}": tangents[name]
             for name in operands
