@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jax_dsa._core.checkpoint_names import ATTENTION
 from jax_dsa._core.routes import Route
 from jax_dsa._core.row_op import RowOp, Signature, define_derivatives
 from jax_dsa._core.row_op.signature import Arrays
@@ -43,7 +44,12 @@ def _signature(operands: Mapping[str, str], unbatched: tuple[str, ...] = ()) -> 
 def _differentiated(op: RowOp, backward: Sequence[Route], *more_operands: str) -> RowOp:
     operands, results = (*_OPERANDS, *more_operands), tuple(RESULTS)
     return define_derivatives(
-        op, operands=operands, results=results, saved=results, backward=backward
+        op,
+        operands=operands,
+        results=results,
+        saved=results,
+        backward=backward,
+        checkpoint_name=ATTENTION,
     )
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jax_dsa._core import checks
+from jax_dsa._core.checkpoint_names import SELECTION
 from jax_dsa._core.dims import Shape
 from jax_dsa._formats import windows
 from jax_dsa._formats.candidates import Candidates, checked_candidates
@@ -114,7 +116,7 @@ def indexer_top_k(
         implementation=implementation,
         **options,
     )
-    scores, indices = results["scores"], results["indices"]
+    scores, indices = (checkpoint_name(results[name], SELECTION) for name in ("scores", "indices"))
     if check:
         windows.check_rows(jnp.isnan(scores).any(-1), operands["starts"], operands["ends"])
     return (scores, indices) if k else (scores[..., :0], indices[..., :0])
@@ -172,6 +174,7 @@ def indexer_candidates(
         implementation=implementation,
         **options,
     )
+    results = {name: checkpoint_name(x, SELECTION) for name, x in results.items()}
     return Candidates(results["blocks"], block_size, is_sorted=True, origins=results.get("origins"))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_dsa._core.checkpoint_names import ATTENTION
 from jax_dsa._core.routes import Route
 from jax_dsa._core.row_op import RowOp, Signature, define_derivatives
 from jax_dsa._core.row_op.signature import Arrays
@@ -38,7 +39,12 @@ def over_sets(
     op = RowOp(name, signature, forward, partial(_with_sets, count))
     varied, results = ("q", "sinks", *keys, *pools), tuple(RESULTS)
     return op, define_derivatives(
-        op, operands=varied, results=results, saved=results, backward=backward
+        op,
+        operands=varied,
+        results=results,
+        saved=results,
+        backward=backward,
+        checkpoint_name=ATTENTION,
     )
 
 

@@ -6,10 +6,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import zero_from_primal
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa._core import checks
+from jax_dsa._core.checkpoint_names import SELECTION
 from jax_dsa._core.numerics import add_offsets, take_chosen
 from jax_dsa._core.row_op.sharding import with_rows_of
 from jax_dsa._formats import windows
@@ -85,7 +87,8 @@ def top_k(
     if not rows:
         operands = jax.tree.map(lambda x: x[None], operands)
     values, indices = (
-        jnp.moveaxis(x if rows else x[0], -1, axis) for x in _select(options, *operands)
+        jnp.moveaxis(checkpoint_name(x if rows else x[0], SELECTION), -1, axis)
+        for x in _select(options, *operands)
     )
     return values, indices
 
@@ -123,6 +126,7 @@ def _select(options: dict[str, Any], *operands: Any) -> tuple[jax.Array, jax.Arr
 def _select_jvp(options: dict[str, Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     *operands, offsets = primals
     values, chosen = _select(options, *operands, None)
+    chosen = checkpoint_name(chosen, SELECTION)
     d_values = take_chosen(with_rows_of(chosen, tangents[0]), chosen, 0)
     indices = add_offsets(chosen, offsets)
     return (values, indices), (d_values, zero_from_primal(indices))
