@@ -23,6 +23,7 @@ from jax_dsa.nnx._layers.parameters import (
     Parameters,
     RMSNorm,
     Sharding,
+    by_heads,
     project,
 )
 from jax_dsa.nnx._layers.rounding import Latents, Rounding, in_dtype_of
@@ -61,7 +62,8 @@ class SparseAttention(nnx.Module):
             kernels take bfloat16 and float16.
         param_dtype: The dtype of the matrices. The other parameters are always float32.
         kernel_init: The initializer of the projections.
-        sharding: The mesh axes over which to split the parameters' `"heads"` and `"hidden"` axes.
+        sharding: The mesh axes over which to split the parameters' `"heads"`, `"hidden"` and
+            `"rank"` axes. Several of them may name the same mesh axis.
         deterministic_gradients: Whether the keys' gradients repeat bit for bit, which is slower.
         implementation: `"triton"` or `"xla"` for every op, or None for the fastest.
         rngs: The random state for the parameters.
@@ -101,13 +103,13 @@ class SparseAttention(nnx.Module):
         self.scale = key_dim**-0.5 if config.scale is None else config.scale
         self.latent_dim = kv_rank + config.rope.channels
 
-        self.q_a_proj = make.linear(hidden, q_rank, ("hidden", None))
+        self.q_a_proj = make.linear(hidden, q_rank, ("hidden", "rank"))
         self.q_a_layernorm = make.norm(RMSNorm, q_rank, config.norm_epsilon)
-        self.q_b_proj = make.linear(q_rank, heads * key_dim, (None, "heads"))
-        self.kv_a_proj_with_mqa = make.linear(hidden, self.latent_dim, ("hidden", None))
+        self.q_b_proj = make.linear(q_rank, heads * key_dim, ("rank", "heads"))
+        self.kv_a_proj_with_mqa = make.linear(hidden, self.latent_dim, ("hidden", "rank"))
         self.kv_a_layernorm = make.norm(RMSNorm, kv_rank, config.norm_epsilon)
         up_dim = config.nope_dim + config.value_dim
-        self.kv_b_proj = make.linear(kv_rank, heads * up_dim, (None, "heads"))
+        self.kv_b_proj = make.linear(kv_rank, heads * up_dim, ("rank", "heads"))
         self.o_proj = make.linear(heads * config.value_dim, hidden, ("heads", "hidden"))
         self.indexer: Indexer | None = nnx.data(None)
         if indexer is not None:
@@ -142,6 +144,7 @@ class SparseAttention(nnx.Module):
         x: ArrayLike,
         positions: ArrayLike | None = None,
         *,
+        segment_ids: ArrayLike | None = None,
         cache: Cache | None = None,
         page_table: ArrayLike | None = None,
         starts: ArrayLike | None = None,
@@ -155,10 +158,15 @@ class SparseAttention(nnx.Module):
         Args:
             x: The layer's input, after its norm.
             positions: Integers `[B, T]`: each token's place in its sequence, and negative for
-                padding. The default is `0..T-1`. Without a cache, a token starts a new sequence
-                unless its position is one more than that of the token before it. With one,
-                where several tokens claim a column, all but that of the longest run of consecutive
-                positions are padding. Here and in `starts`, `[1, T]` serves every row.
+                padding. The default is `0..T-1`. Without `segment_ids` or a cache, a token starts
+                a new sequence unless its position is one more than that of the token before it.
+                With a cache, where several tokens claim a column, all but that of the longest run
+                of consecutive positions are padding. Here, in `segment_ids` and in `starts`,
+                `[1, T]` serves every row.
+            segment_ids: Integers `[B, T]`. The tokens of a row that have the same id are one
+                sequence, wherever they lie, and 0 is padding. `positions` give their order, which
+                is otherwise that of the row. With a cache, several sequences in a row need
+                `starts` as well, or the row's output is NaN.
             cache: From `init_cache`, or from the last call. The tokens are written to it at their
                 positions, and see all that it holds up to there. Row `b` belongs to sequence `b`.
             page_table: Integers `[B, max_pages]`, to use the cache's rows as a pool of pages.
@@ -189,6 +197,7 @@ class SparseAttention(nnx.Module):
         elif self.indexer is None and not dense:
             raise ValueError("indices must be given to a layer with no indexer, got None")
         placing: dict[str, Any] = {
+            "segment_ids": segment_ids,
             "page_table": page_table,
             "starts": starts,
             "context_axis": context_axis,
@@ -197,37 +206,41 @@ class SparseAttention(nnx.Module):
 
         x = layout.without_padding(x)
         q_latent = self.q_a_layernorm(project(self.q_a_proj, x))
-        key_up, value_up = self._up_projections(q_latent.dtype)
+        key_up, value_up = self._up_projections(q_latent)
         q, latents = self._queries(q_latent, key_up, layout), self._latents(x, layout)
         keys: Latents
         if cache is None:
-            keys = latents = self._rounding.as_floats(latents)
+            keys = latents = layout.packed(self._rounding.as_floats(latents))
         else:
             keys = layout.write(cache["latents"], self._rounding.for_cache(latents))
             cache = cache | {"latents": keys}
         loss, are_own = None, indices is None
+        columns = None if indices is None else layout.to_columns(indices)
         if self.indexer is not None:
             selection = self.indexer._select(x, q_latent, layout, cache and cache["indexer"])
-            indices = selection.indices if are_own else indices
+            if are_own:
+                columns, indices = selection.indices, layout.from_columns(selection.indices)
             cache = cache and cache | {"indexer": selection.cache}
             if with_loss:
                 options = {"scale": self.scale, "deterministic": self.fixed_order}
-                read = None if dense else indices
+                read = None if dense else columns
                 loss = self.indexer._loss(selection, q, latents, read, **options)
 
-        seen = layout.chosen(None if dense else indices, are_visible=are_own)
+        seen = layout.chosen(None if dense else columns, are_visible=are_own)
         out = self._attend(in_dtype_of(keys, q), keys, seen, layout)
         out = jax.lax.collapse(jnp.einsum("bthc,chv->bthv", out, value_up), 2)
-        return AttentionResult(project(self.o_proj, out), indices, cache, loss)
+        out = layout.showing_refusals(project(self.o_proj, out))
+        return AttentionResult(out, indices, cache, loss)
 
     @property
     def _rounding(self) -> Rounding:
         return Rounding(self.config.quantization, self.config.rope.channels)
 
-    def _up_projections(self, dtype: DTypeLike) -> list[jax.Array]:
+    def _up_projections(self, q_latent: jax.Array) -> list[jax.Array]:
         """They are applied to queries and outputs, so keys and values are never expanded."""
         config = self.config
-        kernel = self.kv_b_proj.kernel[...].astype(dtype).reshape(config.kv_rank, config.heads, -1)
+        kernel = by_heads(self.kv_b_proj.kernel[...].astype(q_latent.dtype), q_latent)
+        kernel = kernel.reshape(config.kv_rank, config.heads, -1)
         return jnp.split(kernel, [config.nope_dim], axis=-1)
 
     def _queries(self, q_latent: jax.Array, key_up: jax.Array, layout: Layout) -> jax.Array:

@@ -80,8 +80,9 @@ class CompressedAttention(nnx.Module):
             kernels take bfloat16 and float16.
         param_dtype: The dtype of the matrices. The other parameters are always float32.
         kernel_init: The initializer of the projections.
-        sharding: The mesh axes over which to split the parameters' `"heads"` and `"hidden"` axes.
-            Each device must get whole output groups.
+        sharding: The mesh axes over which to split the parameters' `"heads"`, `"hidden"` and
+            `"rank"` axes. Several of them may name the same mesh axis. Each device must get whole
+            output groups.
         deterministic_gradients: Whether the keys' gradients repeat bit for bit, which is slower.
         implementation: `"triton"` or `"xla"` for every op, or None for the fastest.
         rngs: The random state for the parameters.
@@ -113,13 +114,13 @@ class CompressedAttention(nnx.Module):
         hidden, width, epsilon = config.hidden_size, config.head_dim, config.norm_epsilon
         channels, ranks = config.heads * width, config.output_groups * config.output_rank
 
-        self.wq_a = make.linear(hidden, config.q_rank, ("hidden", None))
+        self.wq_a = make.linear(hidden, config.q_rank, ("hidden", "rank"))
         self.q_norm = make.norm(RMSNorm, config.q_rank, epsilon)
-        self.wq_b = make.linear(config.q_rank, channels, (None, "heads"))
-        self.wkv = make.linear(hidden, width, ("hidden", None))
+        self.wq_b = make.linear(config.q_rank, channels, ("rank", "heads"))
+        self.wkv = make.linear(hidden, width, ("hidden", "rank"))
         self.kv_norm = make.norm(RMSNorm, width, epsilon)
         self.attn_sink = nnx.Param(jnp.zeros(config.heads, jnp.float32))
-        self.wo_a = make.linear(channels // config.output_groups, ranks, (None, "heads"))
+        self.wo_a = make.linear(channels // config.output_groups, ranks, ("rank", "heads"))
         self.wo_b = make.linear(ranks, hidden, ("heads", "hidden"))
         self.compressor: Compressor | None = nnx.data(None)
         if config.compression and not config.borrows_entries:
@@ -183,6 +184,7 @@ class CompressedAttention(nnx.Module):
         x: ArrayLike,
         positions: ArrayLike | None = None,
         *,
+        segment_ids: ArrayLike | None = None,
         cache: Cache | None = None,
         page_table: ArrayLike | None = None,
         starts: ArrayLike | None = None,
@@ -198,7 +200,8 @@ class CompressedAttention(nnx.Module):
         Args:
             x: The layer's input, after its norm.
             positions: Integers `[B, T]` or `[1, T]`, as `SparseAttention` takes them. With a cache,
-                a sequence's tokens must be adjacent and in order.
+                a sequence's tokens must be adjacent and in order, unless `segment_ids` are given.
+            segment_ids: Integers `[B, T]` or `[1, T]`, as `SparseAttention` takes them.
             cache: From `init_cache`, or from the last call. Row `b` belongs to sequence `b`.
             page_table: Integers `[B, max_pages]`, to use the cache's rows as a pool of pages. It
                 needs `sequences`.
@@ -240,7 +243,7 @@ class CompressedAttention(nnx.Module):
         indexer_config = None if self.indexer is None else self.indexer.config
         check_borrowed(shared, config, indexer_config, x, cache is not None)
         layout = self._lay_out(
-            x, positions, cache, shared, page_table, starts, sequences, context_axis
+            x, positions, segment_ids, cache, shared, page_table, starts, sequences, context_axis
         )
 
         x = layout.without_padding(x)
@@ -287,6 +290,7 @@ class CompressedAttention(nnx.Module):
         self,
         x: jax.Array,
         positions: Any,
+        segment_ids: Any,
         cache: Cache | None,
         shared: SharedKeys | None,
         page_table: Any,
@@ -310,6 +314,7 @@ class CompressedAttention(nnx.Module):
             positions,
             group,
             entries,
+            segment_ids=segment_ids,
             page_table=page_table,
             starts=None if starts is None else checks.integers("starts", starts) // group,
             context_axis=context_axis,
@@ -332,11 +337,15 @@ class CompressedAttention(nnx.Module):
     ) -> tuple[KeySet, Cache | None, jax.Array | None]:
         config, rule = self.config, self._window_rule
         keys = config.rope(self.kv_norm(project(self.wkv, x)), layout.positions)
+        keys, ordered, is_lost = layout.in_order(keys), layout.ordered, None
         if cache is None:
-            return window_in_call(rule.as_floats(keys), layout, config.window), None, None
-        state = cache["state"]
-        seen, ring, is_lost = window_in_cache(rule.for_cache(keys), layout, config.window, state)
-        return seen, cache | {"state": state | ring}, is_lost
+            seen = window_in_call(rule.as_floats(keys), ordered, config.window)
+        else:
+            keys, state = rule.for_cache(keys), cache["state"]
+            seen, ring, is_lost = window_in_cache(keys, ordered, config.window, state)
+            cache = cache | {"state": state | ring}
+        *chosen, is_lost = layout.as_given((seen.indices, seen.starts, seen.ends, is_lost))
+        return KeySet(seen.kv, *chosen), cache, is_lost
 
     def _compress(
         self, x: jax.Array, layout: Layout, cache: Cache | None, earlier: SharedKeys | None
@@ -384,6 +393,7 @@ class CompressedAttention(nnx.Module):
             out = merge_attention(*parts, axis_name=layout.context_axis, sinks=sinks)
         out = lax.collapse(config.rope(out.astype(dtype), -layout.positions), 2)
         out = project(self.wo_b, project_groups(self.wo_a, out, config.output_groups))
+        out = layout.showing_refusals(out)
         return out if is_lost is None else jnp.where(is_lost[..., None], jnp.nan, out)
 
 

@@ -11,8 +11,9 @@ from jax import lax
 from jax_dsa._core.dims import Dim
 from jax_dsa._core.numerics import einsum
 from jax_dsa.nnx._layers import compact_state
+from jax_dsa.nnx._layers.gathering import gathered, with_whole_rows
 from jax_dsa.nnx._layers.layout import Layout
-from jax_dsa.nnx._layers.parameters import Parameters, RMSNorm, project, with_whole_rows
+from jax_dsa.nnx._layers.parameters import Parameters, RMSNorm, project
 from jax_dsa.nnx._layers.pooling import Pooled, running, select, side_by_side
 from jax_dsa.nnx._layers.rings import Rings
 
@@ -49,11 +50,13 @@ class Compressor(nnx.Module):
     def __init__(self, sizes: CompressorSizes, make: Parameters) -> None:
         self.group, self.width = sizes.group, sizes.width
         channels = (1 + sizes.overlap) * self.width
-        self.wkv = make.linear(sizes.hidden_size, channels, ("hidden", None), wide=True)
+        self.wkv = make.linear(sizes.hidden_size, channels, ("hidden", "rank"), wide=True)
         if self.group > 1:
-            self.wgate = make.linear(sizes.hidden_size, channels, ("hidden", None), wide=True)
+            self.wgate = make.linear(sizes.hidden_size, channels, ("hidden", "rank"), wide=True)
         if self.group > 1 and sizes.place_bias:
-            self.ape = nnx.Param(jnp.zeros((self.group, channels), jnp.float32))
+            self.ape = nnx.Param(
+                jnp.zeros((self.group, channels), jnp.float32), **make.metadata(None, "rank")
+            )
         self.norm = make.norm(RMSNorm, self.width, sizes.norm_epsilon)
 
     def init_state(self, rows: Dim, drafts: int) -> jax.Array:
@@ -65,23 +68,24 @@ class Compressor(nnx.Module):
         """The entry `[B, T, width]` of each token that ends a group, and the state after them."""
         entries = project(self.wkv, x)
         if self.group > 1:
-            tokens = Pooled(with_whole_rows(entries), with_whole_rows(self._gates(x, layout)))
+            tokens = Pooled(with_whole_rows(entries), self._gates(x, layout))
+            tokens, ordered = layout.in_order(tokens), layout.ordered
             if state is None:
-                pooled = self._pool(tokens, layout, tokens, jnp.zeros_like(layout.positions, bool))
+                pooled = self._pool(tokens, ordered, tokens, jnp.zeros_like(ordered.earlier, bool))
             else:
-                pooled, state = self._go_on(tokens, layout, state)
-            entries = pooled.mean[..., -self.width :]
+                pooled, state = self._go_on(tokens, ordered, state)
+            entries = layout.as_given(pooled.mean[..., -self.width :])
         # The projections' results are float32, but entries take the dtype that they computed in.
         x, _ = promote_dtype((x, self.wkv.kernel[...]), dtype=self.wkv.dtype)
         return self.norm(entries.astype(x.dtype)), state
 
     def _gates(self, x: jax.Array, layout: Layout) -> jax.Array:
-        gates = project(self.wgate, x)
+        gates = with_whole_rows(project(self.wgate, x))
         if not hasattr(self, "ape"):
             return gates
         # A product and not a gather, whose gradient would add in no fixed order.
         place = jax.nn.one_hot(layout.positions % self.group, self.group, dtype=jnp.float32)
-        return gates + einsum("btg,gc->btc", place, self.ape[...])
+        return gates + einsum("btg,gc->btc", place, gathered(self.ape[...], 1))
 
     def _go_on(self, tokens: Pooled, layout: Layout, state: jax.Array) -> tuple[Pooled, jax.Array]:
         rings = Rings(layout, state.shape[1])

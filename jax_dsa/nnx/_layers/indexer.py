@@ -20,6 +20,7 @@ from jax_dsa.nnx._layers.parameters import (
     Parameters,
     Sharding,
 )
+from jax_dsa.nnx._layers.runs import earlier_in_run, places
 
 
 class Indexer(IndexerSteps):
@@ -30,7 +31,7 @@ class Indexer(IndexerSteps):
         dtype: The dtype to compute in. The default promotes the input with the parameters.
         param_dtype: The dtype of the matrices. The other parameters are always float32.
         kernel_init: The initializer of the projections.
-        sharding: The mesh axes over which to split the parameters' `"hidden"` axes.
+        sharding: The mesh axes over which to split the parameters' `"hidden"` and `"rank"` axes.
         implementation: `"triton"` or `"xla"` for every op, or None for the fastest.
         rngs: The random state for the parameters.
 
@@ -93,6 +94,7 @@ class Indexer(IndexerSteps):
         q_latent: ArrayLike,
         positions: ArrayLike | None = None,
         *,
+        segment_ids: ArrayLike | None = None,
         cache: Cache | None = None,
         page_table: ArrayLike | None = None,
         starts: ArrayLike | None = None,
@@ -105,7 +107,9 @@ class Indexer(IndexerSteps):
             x: Floats `[B, T, hidden_size]`: the attention's input, after its norm.
             q_latent: Floats `[B, T, q_rank]`: the attention's query latent, after its norm.
             positions: Integers `[B, T]` or `[1, T]`, as `SparseAttention` takes them. With
-                compression and a cache, a sequence's tokens must be adjacent and in order.
+                compression and a cache, a sequence's tokens must be adjacent and in order, unless
+                `segment_ids` are given.
+            segment_ids: Integers `[B, T]` or `[1, T]`, as `SparseAttention` takes them.
             cache: From `init_cache`, or from the last call. It needs `positions`.
             page_table: Integers `[B, max_pages]`, to use the cache's rows as a pool of pages.
             starts: Integers `[B, T]` or `[1, T]`: the column of the first key of each token's
@@ -134,15 +138,19 @@ class Indexer(IndexerSteps):
             positions,
             config.compression,
             cache and cache["keys"],
+            segment_ids=segment_ids,
             page_table=page_table,
             starts=starts,
             context_axis=context_axis,
             sequences=sequences,
             state=cache and cache.get("recent"),
         )
-        return self._select(
+        chosen = self._select(
             layout.without_padding(x), layout.without_padding(q_latent), layout, cache
         )
+        if segment_ids is None or cache is not None or config.compression > 1:
+            return chosen
+        return _along_the_row(chosen, layout)
 
     def _select(
         self, x: jax.Array, q_latent: jax.Array, layout: Layout, cache: Cache | None
@@ -154,3 +162,16 @@ class Indexer(IndexerSteps):
         if chosen.keys is not None:
             return chosen._replace(keys=chosen.keys[:, : x.shape[1] // layout.compression])
         return chosen._replace(cache=present(keys=keys, recent=state))
+
+
+def _along_the_row(chosen: Selection, layout: Layout) -> Selection:
+    """The caller's own attention has its keys where the tokens lie, and not in their order."""
+    in_a_row = earlier_in_run(chosen.ends - 1, chosen.starts)
+    has_window = (layout.positions >= 0) & (in_a_row == layout.earlier)
+    place = places(layout.positions)
+    return chosen._replace(
+        indices=layout.from_columns(chosen.indices),
+        keys=layout.as_given(chosen.keys),
+        starts=place - in_a_row,
+        ends=jnp.where(has_window, place + 1, 0),
+    )

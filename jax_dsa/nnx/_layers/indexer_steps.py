@@ -1,5 +1,6 @@
 """The parameters and steps of every model's indexer, for the layers that own one."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -36,14 +37,15 @@ class Selection(NamedTuple):
     """What an `Indexer` returns. Under `jit`, the parts that go unused cost nothing.
 
     Attributes:
-        indices: int32 `[B, T, k]`: the chosen keys, ascending, and then -1.
+        indices: int32 `[B, T, k]`: the chosen keys, oldest first, and then -1.
         cache: The updated cache, if one was given.
         q: `[B, T, H, D]`, for `indexer_loss`: floats that hold the quantized values, and pass
             gradients straight through the rounding.
         keys: `[B, T // compression, D]`, likewise. None with a cache.
         weights: float32 `[B, T, H]`: each head's weight in a score.
         starts: int32 `[B, T]` or `[1, T]`: the first key that each query sees.
-        ends: One past the last, likewise.
+        ends: One past the last, likewise. Uncompressed keys that `segment_ids` leave out of order
+            form no window, so a query that sees such keys gets an empty one.
     """
 
     indices: jax.Array
@@ -71,11 +73,11 @@ class IndexerSteps(nnx.Module):
         self.config, self.cache_dtype = config, make.cache_dtype
         self.implementation = checks.one_of("implementation", implementation, IMPLEMENTATIONS)
         hidden, heads, channels = config.hidden_size, config.heads, config.head_dim
-        self.wq_b = make.linear(config.q_rank, heads * channels, (None, None))
+        self.wq_b = make.linear(config.q_rank, heads * channels, ("rank", None))
         self.weights_proj = make.linear(hidden, heads, ("hidden", None), wide=True)
         self.k_norm: RMSNorm | LayerNorm
         if config.key_source == "entries":
-            self.wk = make.linear(entry_dim, channels, (None, None))
+            self.wk = make.linear(entry_dim, channels, ("rank", None))
             self.k_norm = make.norm(RMSNorm, channels, config.norm_epsilon)
         elif self._compresses:
             sizes = CompressorSizes(
@@ -87,8 +89,17 @@ class IndexerSteps(nnx.Module):
             )
             self.compressor = Compressor(sizes, make)
         elif config.key_source == "input":
-            self.wk = make.linear(hidden, channels, ("hidden", None))
+            self.wk = make.linear(hidden, channels, ("hidden", "rank"))
             self.k_norm = make.norm(LayerNorm, channels, config.norm_epsilon)
+
+    @property
+    def k(self) -> int:
+        """How many keys each query keeps. No parameter depends on it, so it can be set any time."""
+        return self.config.k
+
+    @k.setter
+    def k(self, k: int) -> None:
+        self.config = replace(self.config, k=k)
 
     @property
     def _compresses(self) -> bool:

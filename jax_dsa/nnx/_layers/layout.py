@@ -1,7 +1,7 @@
 """Where the tokens of a call put their entries in any cache, and which ones each sees."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,8 +13,9 @@ from jax_dsa._core.dims import Dim, ceil_div
 from jax_dsa._formats.pages import PagedKeys, physical_slots, write_keys
 from jax_dsa._formats.windows import causal_ends
 from jax_dsa.nnx._layers.caches import size_of
-from jax_dsa.nnx._layers.parameters import with_whole_rows
-from jax_dsa.nnx._layers.runs import earlier_in_run, without_repeats
+from jax_dsa.nnx._layers.gathering import with_whole_rows
+from jax_dsa.nnx._layers.order import Order, order_of, renumbered
+from jax_dsa.nnx._layers.runs import delayed, earlier_in_run, without_repeats
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Layout:
         sequences: `[B, T]` if packed, or else `[B, 1]`: where such a pool keeps a sequence's state.
         context_axis: The mesh axis over which the columns are split. They are then this device's.
         first_column: Where this device's columns begin among all of them.
+        order: If the tokens may lie in any order, the one in which they make their entries.
+        is_refused: `[B, 1]`: rows that count as padding because they make no sense, if any can.
     """
 
     positions: jax.Array
@@ -50,6 +53,8 @@ class Layout:
     sequences: jax.Array | None = None
     context_axis: Hashable = None
     first_column: jax.Array | None = None
+    order: Order | None = None
+    is_refused: jax.Array | None = None
 
     @property
     def is_cached(self) -> bool:
@@ -59,6 +64,34 @@ class Layout:
     def group_positions(self) -> jax.Array:
         """The position of the entry that a token completes, which is that of its first token."""
         return self.positions - (self.compression - 1)
+
+    @property
+    def ordered(self) -> "Layout":
+        """The layout of the tokens `in_order`, where each sequence is adjacent and ascending."""
+        return self if self.order is None else self._moved(self.order.apply, None)
+
+    def in_order[T](self, tokens: T) -> T:
+        return tokens if self.order is None else jax.tree.map(self.order.apply, tokens)
+
+    def as_given[T](self, tokens: T) -> T:
+        """Undoes `in_order`."""
+        return tokens if self.order is None else jax.tree.map(self.order.undo, tokens)
+
+    def to_columns(self, indices: jax.Array) -> jax.Array:
+        """Callers count a call's own tokens along `T`, in whatever order those lie."""
+        if self.order is None or self.is_cached:
+            return indices
+        return renumbered(indices, self.order.ranks)
+
+    def from_columns(self, columns: jax.Array) -> jax.Array:
+        if self.order is None or self.is_cached:
+            return columns
+        return renumbered(columns, self.order.places)
+
+    def showing_refusals(self, out: jax.Array) -> jax.Array:
+        if self.is_refused is None:
+            return out
+        return jnp.where(self.is_refused[..., None], jnp.nan, out)
 
     def without_padding(self, x: jax.Array) -> jax.Array:
         """Zeroes the padding of `x[B, T, D]`, so that a NaN there reaches no gradient."""
@@ -75,7 +108,7 @@ class Layout:
     def packed(self, new: jax.Array) -> jax.Array:
         """With no cache, the entries that the tokens `new[B, T, D]` complete, in their columns."""
         if self.compression == 1:
-            return new
+            return self.in_order(new)
         # Rounding up keeps a symbolic size above 0.
         return self.write(jnp.zeros_like(new[:, : ceil_div(new.shape[1], self.compression)]), new)
 
@@ -101,6 +134,12 @@ class Layout:
         assert self.page_table is not None
         return physical_slots(columns, self.page_table, pool.shape[1])
 
+    def _moved(self, move: Callable[[jax.Array], jax.Array], order: Order | None) -> "Layout":
+        names = ["positions", "earlier", "columns", "starts", "ends"]
+        names += ["sequences"] * (self.is_packed and self.sequences is not None)
+        moved: dict[str, Any] = {name: move(getattr(self, name)) for name in names}
+        return replace(self, **moved, order=order)
+
 
 def lay_out(
     x: jax.Array,
@@ -108,6 +147,7 @@ def lay_out(
     compression: int,
     cache: Any,
     *,
+    segment_ids: Any,
     page_table: Any,
     starts: Any,
     context_axis: Hashable,
@@ -119,14 +159,19 @@ def lay_out(
     `cache` is any part of one that holds entries, and `state` any part that holds rings.
     """
     batch, tokens, _ = x.shape
+    if positions is not None:
+        positions = _per_token("positions", positions, x)
+    if segment_ids is not None:
+        segment_ids = _per_token("segment_ids", segment_ids, x, checked_ids)
     if cache is None:
         _refuse_without_cache(
             page_table=page_table, starts=starts, sequences=sequences, context_axis=context_axis
         )
+        if segment_ids is not None:
+            return _by_segments(segment_ids, positions, compression)
         if positions is None:
             positions = jnp.arange(tokens, dtype=jnp.int32)[None]
             return _within_call(positions, positions, compression, is_packed=False)
-        positions = _per_token("positions", positions, x)
         return _within_call(positions, earlier_in_run(positions), compression, is_packed=True)
     if positions is None:
         raise ValueError("positions must be given with a cache, got None")
@@ -140,7 +185,6 @@ def lay_out(
     elif rows != batch:
         raise ValueError(f"cache must have x's {batch} rows, or a page_table, got {rows} rows")
 
-    positions = _per_token("positions", positions, x)
     starts = _per_token("starts", starts, x) if is_packed else None
     _check_state(state, rows, page_table, starts, sequences, context_axis)
     if state is None:
@@ -148,6 +192,14 @@ def lay_out(
     if sequences is not None:
         sequences = _checked_sequences(sequences, x, is_packed)
         positions = jnp.where((sequences >= 0) & (sequences < size_of(state)[0]), positions, -1)
+    order = is_refused = None
+    if segment_ids is not None:
+        positions = jnp.where(segment_ids == 0, -1, positions)
+    if segment_ids is not None and tokens != 1:
+        order, is_refused = _order_in_cache(segment_ids, positions, starts)
+        positions = jnp.where(is_refused, -1, order.apply(positions))
+        if is_packed:
+            starts, sequences = jax.tree.map(order.apply, (starts, sequences))
     positions = without_repeats(positions, starts, compression)
     earlier = earlier_in_run(positions, starts)
     starts = jnp.zeros_like(positions) if starts is None else starts
@@ -159,7 +211,27 @@ def lay_out(
     ends = jnp.where(positions < 0, 0, starts + causal_ends(positions, compression))
     columns = jnp.where(positions % compression == compression - 1, ends - 1, -1)
     placing = length, page_table, sequences, context_axis, first_column
-    return Layout(positions, earlier, columns, starts, ends, compression, is_packed, *placing)
+    layout = Layout(positions, earlier, columns, starts, ends, compression, is_packed, *placing)
+    if order is None:
+        return layout
+    return replace(layout._moved(order.undo, order), is_refused=is_refused)
+
+
+def _by_segments(segment_ids: jax.Array, positions: jax.Array | None, compression: int) -> Layout:
+    known = jnp.where(segment_ids == 0, -1, jnp.int32(0) if positions is None else positions)
+    order, earlier = order_of(segment_ids, known)
+    known = order.apply(known)
+    ordered = known + earlier if positions is None else known
+    return _within_call(ordered, earlier, compression, is_packed=True)._moved(order.undo, order)
+
+
+def _order_in_cache(
+    segment_ids: jax.Array, positions: jax.Array, starts: jax.Array | None
+) -> tuple[Order, jax.Array]:
+    """The order, and the rows in which two sequences would overwrite each other."""
+    order, earlier = order_of(jnp.zeros_like(positions) if starts is None else starts, positions)
+    ids = order.apply(segment_ids)
+    return order, ((earlier > 0) & (ids != delayed(ids, 1))).any(1, keepdims=True)
 
 
 def _within_call(
@@ -170,6 +242,7 @@ def _within_call(
         ends = jnp.where(positions < 0, 0, columns + 1)
         return Layout(positions, earlier, ends - 1, columns - earlier, ends, 1, is_packed)
     has_key = (positions % compression == compression - 1) & (earlier >= compression - 1)
+    has_key &= delayed(positions, compression - 1) == positions - (compression - 1)
     ends = jnp.cumsum(has_key, axis=1, dtype=jnp.int32)
     starts = lax.cummax(jnp.where(earlier == 0, ends, 0), axis=1)
     columns = jnp.where(has_key, ends - 1, -1)
@@ -191,8 +264,15 @@ def checked_selection(name: str, indices: Any, x: jax.Array) -> jax.Array:
     return indices
 
 
-def _per_token(name: str, values: Any, x: jax.Array) -> jax.Array:
-    values, (batch, tokens, _) = checks.integers(name, values), x.shape
+def checked_ids(name: str, ids: Any) -> jax.Array:
+    """They keep their type, since large ones would otherwise saturate to the same id."""
+    return jnp.asarray(checks.own_integers(name, ids))
+
+
+def _per_token(
+    name: str, values: Any, x: jax.Array, check: Callable[..., jax.Array] = checks.integers
+) -> jax.Array:
+    values, (batch, tokens, _) = check(name, values), x.shape
     if values.shape not in ((batch, tokens), (1, tokens)):
         raise ValueError(
             f"{name} must have shape {(batch, tokens)} or {(1, tokens)}, got {values.shape}"

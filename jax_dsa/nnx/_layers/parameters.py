@@ -15,10 +15,11 @@ from jax.typing import DTypeLike
 
 from jax_dsa._core import checks
 from jax_dsa.nnx._layers import fields
+from jax_dsa.nnx._layers.gathering import gathered
 
 type Sharding = Mapping[str, str | tuple[str, ...] | None]
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
-_AXES = ("hidden", "heads")
+_ROLES = ("heads", "hidden", "rank")  # Of two that name the same mesh axis, the first gets it.
 
 
 class RMSNorm(nnx.RMSNorm):
@@ -52,23 +53,30 @@ class Parameters:
                 raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
         sharding = {} if self.sharding is None else self.sharding
         if not isinstance(sharding, Mapping) or not all(
-            axis in _AXES and isinstance(mesh_axes, str | tuple | None)
-            for axis, mesh_axes in sharding.items()
+            role in _ROLES and isinstance(mesh_axes, str | tuple | None)
+            for role, mesh_axes in sharding.items()
         ):
-            raise ValueError(f"sharding must map some of {_AXES} to mesh axes, got {self.sharding}")
+            raise ValueError(f"sharding must map some of {_ROLES} to mesh axes, got {sharding}")
 
     @property
     def cache_dtype(self) -> jnp.dtype:
         return jnp.dtype(self.param_dtype if self.dtype is None else self.dtype)
 
-    def metadata(self, *axes: str | None) -> dict[str, Any]:
-        spec = tuple((self.sharding or {}).get(axis or "") for axis in axes)
+    def metadata(self, *roles: str | None) -> dict[str, Any]:
+        """Flax's keywords for a parameter whose axes have these roles."""
+        given: dict[str | None, Any] = {}
+        for role in filter(roles.__contains__, _ROLES):
+            asked, taken = (self.sharding or {}).get(role), jax.tree.leaves(given)
+            free = tuple(axis for axis in jax.tree.leaves(asked) if axis not in taken)
+            given[role] = (free if isinstance(asked, tuple) else asked) if free else None
+        spec = tuple(map(given.get, roles))
         return {"out_sharding": spec} if any(spec) else {}
 
     def linear(
-        self, inputs: int, outputs: int, axes: tuple[str | None, str | None], *, wide: bool = False
+        self, inputs: int, outputs: int, roles: tuple[str, str | None], *, wide: bool = False
     ) -> nnx.Linear:
         """A projection with no bias. A `wide` one leaves its result in float32."""
+        splits_rank = "rank" in roles and (self.sharding or {}).get("rank")
         return nnx.Linear(
             inputs,
             outputs,
@@ -77,8 +85,8 @@ class Parameters:
             param_dtype=self.param_dtype,
             kernel_init=self.kernel_init,
             preferred_element_type=jnp.float32 if wide else None,
-            dot_general=_dot_by_itself,
-            kernel_metadata=self.metadata(*axes),
+            dot_general=_DotWithWholeRank(roles.index("rank")) if splits_rank else _dot_by_itself,
+            kernel_metadata=self.metadata(*roles),
             rngs=self.rngs,
         )
 
@@ -107,6 +115,18 @@ def _dot_by_itself(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: 
     return guarded(x, kernel)
 
 
+@dataclass(frozen=True)
+class _DotWithWholeRank:
+    """A low-rank activation is normed, sliced and rotated, so only its matrices are split."""
+
+    axis: int
+
+    def __call__(self, x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> Any:
+        kernel = gathered(kernel, self.axis)
+        options["out_sharding"] = product_sharding(x, kernel)
+        return _dot_by_itself(x, kernel, *arguments, **options)
+
+
 def project(linear: nnx.Linear, x: jax.Array) -> jax.Array:
     return linear(x, out_sharding=product_sharding(x, linear.kernel[...]))
 
@@ -114,6 +134,7 @@ def project(linear: nnx.Linear, x: jax.Array) -> jax.Array:
 def project_groups(linear: nnx.Linear, x: jax.Array, groups: int) -> jax.Array:
     """Each of the `groups` in `x[B, T, C]` meets its own columns of the kernel, where they lie."""
     x, kernel = promote_dtype((x, linear.kernel[...]), dtype=linear.dtype)
+    kernel = by_heads(kernel, x)
     x = x.reshape(*x.shape[:2], groups, linear.in_features)
     kernel = kernel.reshape(linear.in_features, groups, linear.out_features // groups)
     return jax.lax.collapse(jnp.einsum("btgc,cgr->btgr", x, kernel), 2)
@@ -130,9 +151,9 @@ def product_sharding(x: jax.Array, kernel: jax.Array) -> NamedSharding | None:
     return NamedSharding(mesh, P(*rows, columns if is_free else None))
 
 
-def with_whole_rows(x: jax.Array) -> jax.Array:
-    """Under explicit axes, gathers `x[B, T, ...]` along all but its batch axis."""
-    sharding = jax.typeof(x).sharding
-    if not sharding.mesh.explicit_axes:
-        return x
-    return jax.reshard(x, sharding.update(spec=P(sharding.spec[0])))
+def by_heads(kernel: jax.Array, x: jax.Array) -> jax.Array:
+    """Gathers `kernel[rank, heads]`, except for the heads that its product with `x` splits."""
+    sharding = product_sharding(x, kernel)
+    if sharding is None or sharding.spec[-1] is not None:
+        return gathered(kernel, 0)
+    return gathered(kernel, 0, 1)

@@ -7,10 +7,12 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa._core import checks
+from jax_dsa._formats.windows import fits_rows
 from jax_dsa._ops.moe_gate.api import moe_gate
 from jax_dsa.nnx._layers import fields
 from jax_dsa.nnx._layers.config import RouterConfig
 from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS
+from jax_dsa.nnx._layers.layout import checked_ids
 from jax_dsa.nnx._layers.parameters import (
     DEFAULT_KERNEL_INIT,
     Parameters,
@@ -64,7 +66,12 @@ class Router(nnx.Module):
             self.tid2eid = nnx.BatchStat(slots.reshape(-1, config.k) % config.experts)
 
     def __call__(
-        self, x: ArrayLike, token_ids: ArrayLike | None = None, *, return_scores: bool = False
+        self,
+        x: ArrayLike,
+        token_ids: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        return_scores: bool = False,
     ) -> tuple[jax.Array, ...]:
         """Chooses the experts of each token.
 
@@ -72,6 +79,8 @@ class Router(nnx.Module):
             x: Floats `[..., hidden_size]`.
             token_ids: Integers `[...]`, which a hash router needs and the others ignore. An id
                 outside the table gets experts -1 and weights 0.
+            segment_ids: Integers `[...]`, in which size 1 broadcasts. A token whose id is 0 is
+                padding, and gets experts -1, weights 0 and scores 0.
             return_scores: Whether to return every expert's score too.
 
         Returns:
@@ -79,7 +88,7 @@ class Router(nnx.Module):
             `return_scores`, float32 `scores[..., experts]` follow.
 
         Raises:
-            TypeError: If `x` does not hold floats, or `token_ids` integers.
+            TypeError: If `x` does not hold floats, or `token_ids` or `segment_ids` integers.
             ValueError: If a shape does not fit, or a hash router gets no `token_ids`.
         """
         config = self.config
@@ -89,11 +98,14 @@ class Router(nnx.Module):
         is_hash = config.hash_vocabulary is not None
         if is_hash and token_ids is None:
             raise ValueError("token_ids must be given to a hash router, got None")
+        is_padding = None if segment_ids is None else _is_padding(segment_ids, x)
+        if is_padding is not None:
+            x = jnp.where(is_padding, 0, x)
         x, kernel = promote_dtype((x, self.kernel[...]), dtype=self.dtype)
         logits = jnp.dot(
             x, kernel, preferred_element_type=jnp.float32, out_sharding=product_sharding(x, kernel)
         )
-        return moe_gate(
+        routed = moe_gate(
             logits,
             config.k,
             activation=config.activation,
@@ -107,3 +119,14 @@ class Router(nnx.Module):
             return_scores=return_scores,
             implementation=self.implementation,
         )
+        if is_padding is None:
+            return routed
+        fillers = zip((0, -1, 0), routed, strict=False)
+        return tuple(jnp.where(is_padding, filler, part) for filler, part in fillers)
+
+
+def _is_padding(segment_ids: ArrayLike, x: jax.Array) -> jax.Array:
+    ids = checked_ids("segment_ids", segment_ids)
+    if not fits_rows(ids.shape, x.shape[:-1]):
+        raise ValueError(f"segment_ids must have shape {x.shape[:-1]}, got {ids.shape}")
+    return ids[..., None] == 0
