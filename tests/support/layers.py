@@ -163,7 +163,10 @@ def compressed_loss(layer, x, entries, steps):
     q = rotated(q, np.arange(len(x)), config.rope)
     for t, chosen in enumerate(steps.selection):
         if len(chosen := chosen[chosen >= 0]):
-            target = _softmax(q[t] @ entries[chosen].T / config.head_dim**0.5).mean(0)
+            keys = np.vstack([entries[chosen], steps.rows[: t + 1][-config.window :]])
+            logits = np.c_[q[t] @ keys.T / config.head_dim**0.5, layer.attn_sink[...]]
+            target = _softmax(logits)[:, : len(chosen)].sum(0)
+            target /= target.sum()
             losses[t] = target @ np.log(target / _softmax(steps.scores[t, chosen]))
     return losses
 

@@ -221,13 +221,14 @@ class SparseAttention(nnx.Module):
             if are_own:
                 columns, indices = selection.indices, layout.from_columns(selection.indices)
             cache = cache and cache | {"indexer": selection.cache}
-            if with_loss:
-                options = {"scale": self.scale, "deterministic": self.fixed_order}
-                read = None if dense else columns
-                loss = self.indexer._loss(selection, q, latents, read, **options)
 
-        seen = layout.chosen(None if dense else columns, are_visible=are_own)
-        out = self._attend(in_dtype_of(keys, q), keys, seen, layout)
+        read = None if dense else columns
+        seen = layout.chosen(read, are_visible=are_own)
+        out, lse = self._attend(in_dtype_of(keys, q), keys, seen, layout)
+        if with_loss:
+            assert self.indexer is not None
+            options = {"scale": self.scale, "deterministic": self.fixed_order}
+            loss = self.indexer._loss(selection, q, latents, read, lse=lse, **options)
         out = jax.lax.collapse(jnp.einsum("bthc,chv->bthv", out, value_up), 2)
         out = layout.showing_refusals(project(self.o_proj, out))
         return AttentionResult(out, indices, cache, loss)
@@ -258,7 +259,7 @@ class SparseAttention(nnx.Module):
 
     def _attend(
         self, q: jax.Array, latents: Latents, seen: dict[str, Any], layout: Layout
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, jax.Array]:
         out, lse = sparse_mla(
             q,
             layout.by_column(latents),
@@ -270,5 +271,5 @@ class SparseAttention(nnx.Module):
             implementation=self.implementation,
         )
         if layout.context_axis is None:
-            return out
-        return merge_attention(out, lse, axis_name=layout.context_axis)
+            return out, lse
+        return merge_attention(out, lse, axis_name=layout.context_axis, return_lse=True)

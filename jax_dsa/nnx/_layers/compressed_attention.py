@@ -251,7 +251,7 @@ class CompressedAttention(nnx.Module):
         q = self._queries(q_latent, layout)
         recent, cache, is_lost = self._window(x, layout, cache)
         if not config.compression:
-            out = self._attend(q, [recent], layout, is_lost)
+            out, _ = self._attend(q, [recent], layout, is_lost)
             return CompressedAttentionResult(out, None, cache, None, shared)
 
         if self.compressor is not None:
@@ -266,14 +266,16 @@ class CompressedAttention(nnx.Module):
         if indices is not None:
             shared = replace(shared, indices=indices)
         read = None if dense else shared.indices
-        if with_loss:
-            assert self.indexer is not None and isinstance(shared.entries, jax.Array)
-            loss = self.indexer._loss(own, q, shared.entries, read, deterministic=self.fixed_order)
-
         entries = KeySet(
             layout.by_column(shared.entries), **layout.chosen(read, are_visible=are_own)
         )
-        out = self._attend(q, [recent, entries], layout, is_lost)
+        out, lse = self._attend(q, [recent, entries], layout, is_lost)
+        if with_loss:
+            assert self.indexer is not None and isinstance(shared.entries, jax.Array)
+            lse = jnp.logaddexp(lse, self.attn_sink[...][None, None])
+            loss = self.indexer._loss(
+                own, q, shared.entries, read, lse=lse, deterministic=self.fixed_order
+            )
         offered = shared if config.version == "v4.1" else None
         return CompressedAttentionResult(out, shared.indices, cache, loss, offered)
 
@@ -374,27 +376,31 @@ class CompressedAttention(nnx.Module):
 
     def _attend(
         self, q: jax.Array, keys: list[KeySet], layout: Layout, is_lost: jax.Array | None
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, jax.Array]:
+        """The layer's output, and the heads' log-sum-exp without the sinks."""
         config, sinks, dtype = self.config, self.attn_sink[...], q.dtype
         q = in_dtype_of(keys[0].kv, q)
         options: dict[str, Any] = {
             "value_dim": config.head_dim,
+            "return_lse": True,
             "deterministic": self.fixed_order,
             "implementation": self.implementation,
         }
         if layout.context_axis is None or len(keys) == 1:
-            out = sparse_mla(q, keys, sinks=sinks, **options)
+            out, lse = sparse_mla(q, keys, sinks=sinks, **options)
         else:
             # Every device has the window, which must count once.
             is_first = lax.axis_index(layout.context_axis) == 0
             ends = jnp.iinfo(jnp.int32).max if keys[0].ends is None else keys[0].ends
             keys = [replace(keys[0], ends=jnp.where(is_first, ends, 0)), keys[1]]
-            parts = sparse_mla(q, keys, return_lse=True, **options)
-            out = merge_attention(*parts, axis_name=layout.context_axis, sinks=sinks)
+            parts = sparse_mla(q, keys, **options)
+            out, lse = merge_attention(
+                *parts, axis_name=layout.context_axis, sinks=sinks, return_lse=True
+            )
         out = lax.collapse(config.rope(out.astype(dtype), -layout.positions), 2)
         out = project(self.wo_b, project_groups(self.wo_a, out, config.output_groups))
         out = layout.showing_refusals(out)
-        return out if is_lost is None else jnp.where(is_lost[..., None], jnp.nan, out)
+        return out if is_lost is None else jnp.where(is_lost[..., None], jnp.nan, out), lse
 
 
 def _check_indexer(indexer: IndexerConfig, config: CompressedAttentionConfig) -> None:

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_dsa._core import checks
+from jax_dsa._core.checkpoint_names import ATTENTION
 from jax_dsa._core.dims import Dim
 from jax_dsa._core.numerics import einsum
 from jax_dsa._formats.candidates import Candidates
@@ -170,15 +172,19 @@ class IndexerSteps(nnx.Module):
         q: jax.Array,
         latents: jax.Array,
         indices: jax.Array | None,
+        *,
+        lse: jax.Array,
         **options: Any,
     ) -> jax.Array:
         """Over the keys that attention read: those at `indices`, or else all the visible ones."""
         assert chosen.keys is not None
+        # Attention names its results only if it is differentiated, which it is not in a warm-up.
+        lse = checkpoint_name(jax.lax.stop_gradient(lse), ATTENTION)
+        options |= {"lse": lse, "implementation": self.implementation}
         if indices is None:
             options |= {"starts": chosen.starts, "ends": chosen.ends}
         else:
-            indices = jnp.where(inside(indices, chosen.starts, chosen.ends), indices, -1)
-            options |= {"indices": indices, "implementation": self.implementation}
+            options["indices"] = jnp.where(inside(indices, chosen.starts, chosen.ends), indices, -1)
         operands = chosen.q, chosen.keys, chosen.weights
         return indexer_loss(*operands, q, latents[:, :, None], **options)
 
