@@ -18,6 +18,7 @@ from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig, check_fit
 from jax_dsa.nnx._layers.indexer import Indexer
 from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS
 from jax_dsa.nnx._layers.layout import Layout, checked_selection, checked_tokens, lay_out
+from jax_dsa.nnx._layers.own_pages import PageAxis, on_own_pages
 from jax_dsa.nnx._layers.parameters import (
     DEFAULT_KERNEL_INIT,
     Parameters,
@@ -149,6 +150,7 @@ class SparseAttention(nnx.Module):
         page_table: ArrayLike | None = None,
         starts: ArrayLike | None = None,
         context_axis: Hashable = None,
+        page_axis: PageAxis = None,
         indices: ArrayLike | None = None,
         dense: bool = False,
         with_loss: bool = False,
@@ -173,6 +175,8 @@ class SparseAttention(nnx.Module):
             starts: Integers `[B, T]`, to keep several sequences in one row of the cache or of the
                 page table: the column where each token's sequence begins.
             context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns.
+            page_axis: The mesh axis over which the batch and the cache's rows are both split. Each
+                row of `page_table` then numbers the pages of its own device, from 0.
             indices: Integers `[B, T, k]`: a selection from another layer or an earlier draft step,
                 which replaces the indexer's. Keys that a token does not see are left out.
             dense: Whether to attend to every visible key, as the indexer's warm-up does.
@@ -184,8 +188,9 @@ class SparseAttention(nnx.Module):
         Raises:
             TypeError: If an array has the wrong dtype, or `cache` is not this layer's kind.
             ValueError: If a shape does not fit, or the arguments do not go together. A cache needs
-                `positions`, and `page_table`, `starts` and `context_axis` need a cache. `with_loss`
-                needs an indexer and no cache. A layer with no indexer needs `indices` or `dense`.
+                `positions`, and `page_table`, `starts` and `context_axis` need a cache. `page_axis`
+                needs `page_table`. `with_loss` needs an indexer and no cache. A layer with no
+                indexer needs `indices` or `dense`.
         """
         x = checked_tokens("x", x, self.config.hidden_size)
         dense, with_loss = checks.flag("dense", dense), checks.flag("with_loss", with_loss)
@@ -200,9 +205,13 @@ class SparseAttention(nnx.Module):
             "segment_ids": segment_ids,
             "page_table": page_table,
             "starts": starts,
-            "context_axis": context_axis,
         }
-        layout = lay_out(x, positions, 1, cache and cache["latents"], **placing)
+        if page_axis is not None:
+            placing |= {"x": x, "positions": positions, "cache": cache, "indices": indices}
+            static = {"context_axis": context_axis, "dense": dense}
+            return on_own_pages(SparseAttention.__call__, self, page_axis, placing, **static)
+        stored = cache and cache["latents"]
+        layout = lay_out(x, positions, 1, stored, **placing, context_axis=context_axis)
 
         x = layout.without_padding(x)
         q_latent = self.q_a_layernorm(project(self.q_a_proj, x))

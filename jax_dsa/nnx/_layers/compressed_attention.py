@@ -28,6 +28,7 @@ from jax_dsa.nnx._layers.compressor import Compressor, CompressorSizes
 from jax_dsa.nnx._layers.config import CompressedAttentionConfig, IndexerConfig, check_fit
 from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS, IndexerSteps
 from jax_dsa.nnx._layers.layout import Layout, checked_selection, checked_tokens, lay_out
+from jax_dsa.nnx._layers.own_pages import PageAxis, on_own_pages
 from jax_dsa.nnx._layers.parameters import (
     DEFAULT_KERNEL_INIT,
     Parameters,
@@ -190,6 +191,7 @@ class CompressedAttention(nnx.Module):
         starts: ArrayLike | None = None,
         sequences: ArrayLike | None = None,
         context_axis: Hashable = None,
+        page_axis: PageAxis = None,
         shared: SharedKeys | None = None,
         indices: ArrayLike | None = None,
         dense: bool = False,
@@ -212,6 +214,8 @@ class CompressedAttention(nnx.Module):
                 does not have marks padding.
             context_axis: Inside `shard_map`, the mesh axis that splits the cache's entries. Every
                 device keeps all of the state. It must be None for a layer that picks candidates.
+            page_axis: The mesh axis over which the batch and the cache's rows are both split.
+                `page_table` and `sequences` then number what a row's own device has, from 0.
             shared: In V4.1, what the layer before this one returned under that name, for the same
                 tokens and the same pages.
             indices: Integers `[B, T, k]`: a selection of entries, which replaces any other. Those
@@ -226,7 +230,7 @@ class CompressedAttention(nnx.Module):
         Raises:
             TypeError: If an array has the wrong dtype, or `cache` or `shared` is of another kind.
             ValueError: If a shape does not fit, or the arguments do not go together. A cache needs
-                `positions`, and the four arguments after it need a cache. `with_loss` needs an
+                `positions`, and the five arguments after it need a cache. `with_loss` needs an
                 indexer and no cache, and `indices` need entries. `shared` must hold all that the
                 layer takes from earlier ones.
         """
@@ -242,9 +246,20 @@ class CompressedAttention(nnx.Module):
             indices = checked_selection("indices", indices, x)
         indexer_config = None if self.indexer is None else self.indexer.config
         check_borrowed(shared, config, indexer_config, x, cache is not None)
-        layout = self._lay_out(
-            x, positions, segment_ids, cache, shared, page_table, starts, sequences, context_axis
-        )
+        placing: dict[str, Any] = {
+            "x": x,
+            "positions": positions,
+            "segment_ids": segment_ids,
+            "cache": cache,
+            "shared": shared,
+            "page_table": page_table,
+            "starts": starts,
+            "sequences": sequences,
+        }
+        if page_axis is not None:
+            placing["indices"], static = indices, {"context_axis": context_axis, "dense": dense}
+            return on_own_pages(CompressedAttention.__call__, self, page_axis, placing, **static)
+        layout = self._lay_out(**placing, context_axis=context_axis)
 
         x = layout.without_padding(x)
         q_latent = self.q_norm(project(self.wq_a, x))

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax_dsa.nnx._layers.caches import Cache, check_cache, present, state_sizes
 from jax_dsa.nnx._layers.config import IndexerConfig, check_fit
 from jax_dsa.nnx._layers.indexer_steps import IndexerSteps, Selection
 from jax_dsa.nnx._layers.layout import Layout, checked_tokens, lay_out
+from jax_dsa.nnx._layers.own_pages import PageAxis, on_own_pages
 from jax_dsa.nnx._layers.parameters import (
     DEFAULT_KERNEL_INIT,
     Parameters,
@@ -100,6 +102,7 @@ class Indexer(IndexerSteps):
         starts: ArrayLike | None = None,
         sequences: ArrayLike | None = None,
         context_axis: Hashable = None,
+        page_axis: PageAxis = None,
     ) -> Selection:
         """Chooses up to `config.k` of the keys that each token sees.
 
@@ -119,6 +122,8 @@ class Indexer(IndexerSteps):
                 does not have marks padding. Without compression there is no state to keep.
             context_axis: Inside `shard_map`, the mesh axis that splits the cache's columns. With
                 compression and pages, it needs `sequences`.
+            page_axis: The mesh axis over which the batch and the cache's rows are both split.
+                `page_table` and `sequences` then number what a row's own device has, from 0.
 
         Returns:
             A `Selection`, with the chosen keys, the new cache and the operands of `indexer_loss`.
@@ -126,23 +131,32 @@ class Indexer(IndexerSteps):
         Raises:
             TypeError: If an array has the wrong dtype, or `cache` is not this layer's kind.
             ValueError: If a shape does not fit, or an argument lacks one that it needs.
-                `page_table`, `starts`, `sequences` and `context_axis` all need a cache.
+                `page_table`, `starts`, `sequences` and `context_axis` all need a cache, and
+                `page_axis` needs `page_table`.
         """
         config = self.config
         x = checked_tokens("x", x, config.hidden_size)
         q_latent = checked_tokens("q_latent", q_latent, config.q_rank, x.shape[:2])
         makers = partial(self.init_cache, drafts=0), partial(self.init_cache, sequences=1)
         check_cache(cache, *makers, rings="recent")
+        placing: dict[str, Any] = {
+            "segment_ids": segment_ids,
+            "page_table": page_table,
+            "starts": starts,
+            "sequences": sequences,
+        }
+        if page_axis is not None:
+            placing |= {"x": x, "q_latent": q_latent, "positions": positions, "cache": cache}
+            return on_own_pages(
+                Indexer.__call__, self, page_axis, placing, context_axis=context_axis
+            )
         layout = lay_out(
             x,
             positions,
             config.compression,
             cache and cache["keys"],
-            segment_ids=segment_ids,
-            page_table=page_table,
-            starts=starts,
+            **placing,
             context_axis=context_axis,
-            sequences=sequences,
             state=cache and cache.get("recent"),
         )
         chosen = self._select(

@@ -160,9 +160,9 @@ def lay_out(
     """
     batch, tokens, _ = x.shape
     if positions is not None:
-        positions = _per_token("positions", positions, x)
+        positions = per_token("positions", positions, x)
     if segment_ids is not None:
-        segment_ids = _per_token("segment_ids", segment_ids, x, checked_ids)
+        segment_ids = per_token("segment_ids", segment_ids, x, checked_ids)
     if cache is None:
         _refuse_without_cache(
             page_table=page_table, starts=starts, sequences=sequences, context_axis=context_axis
@@ -177,15 +177,11 @@ def lay_out(
         raise ValueError("positions must be given with a cache, got None")
     (rows, length), is_packed = size_of(cache), starts is not None
     if page_table is not None:
-        page_table = checks.integers("page_table", page_table)
-        if page_table.ndim != 2 or page_table.shape[0] != batch:
-            raise ValueError(
-                f"page_table must have shape [{batch}, max_pages], got {page_table.shape}"
-            )
+        page_table = checked_table(page_table, x)
     elif rows != batch:
         raise ValueError(f"cache must have x's {batch} rows, or a page_table, got {rows} rows")
 
-    starts = _per_token("starts", starts, x) if is_packed else None
+    starts = per_token("starts", starts, x) if is_packed else None
     _check_state(state, rows, page_table, starts, sequences, context_axis)
     if state is None:
         sequences = None
@@ -264,12 +260,19 @@ def checked_selection(name: str, indices: Any, x: jax.Array) -> jax.Array:
     return indices
 
 
+def checked_table(page_table: Any, x: jax.Array) -> jax.Array:
+    table, batch = checks.integers("page_table", page_table), x.shape[0]
+    if table.ndim != 2 or table.shape[0] != batch:
+        raise ValueError(f"page_table must have shape [{batch}, max_pages], got {table.shape}")
+    return table
+
+
 def checked_ids(name: str, ids: Any) -> jax.Array:
     """They keep their type, since large ones would otherwise saturate to the same id."""
     return jnp.asarray(checks.own_integers(name, ids))
 
 
-def _per_token(
+def per_token(
     name: str, values: Any, x: jax.Array, check: Callable[..., jax.Array] = checks.integers
 ) -> jax.Array:
     values, (batch, tokens, _) = check(name, values), x.shape
