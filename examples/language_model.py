@@ -16,7 +16,7 @@ from jax_dsa.nnx import AttentionConfig, IndexerConfig, SparseAttention
 
 VOCABULARY = 256
 # FSDP: the mesh axis that splits the batch also splits every matrix.
-FSDP = {"hidden": "data"}
+FSDP = {"hidden": "data", "rank": "data"}
 # The backward pass recomputes each block, but for its two costly steps: top-k and attention.
 KEEP = jax.checkpoint_policies.save_only_these_names("dsa_selection", "dsa_attention")
 

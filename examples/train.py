@@ -23,6 +23,7 @@ import orbax.checkpoint as ocp
 from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from language_model import Config, LanguageModel
 from matplotlib.figure import Figure
 from tqdm import trange
@@ -37,23 +38,25 @@ NEWLINE = ord("\n")
 type History = list[dict[str, float]]  # Each step's losses, by name.
 
 
-def cpu_config() -> Config:
+def small(dtype: DTypeLike) -> Config:
+    """A model that one CPU core can train."""
     shared: Any = {"hidden_size": 128, "q_rank": 64, "rope": Rope(channels=16, layout="half_split")}
     attention = AttentionConfig(heads=4, kv_rank=48, nope_dim=16, value_dim=32, **shared)
     indexer = IndexerConfig(heads=2, head_dim=32, k=16, **shared)
-    return Config(2, attention, indexer, jnp.float32)
+    return Config(2, attention, indexer, dtype)
 
 
-def gpu_config() -> Config:
-    """Hopper's kernels take latents of 512 + 64 channels, and indexers of 32 heads of 128."""
-    shared: Any = {
-        "hidden_size": 256,
-        "q_rank": 128,
-        "rope": Rope(channels=64, layout="half_split"),
-    }
+def large(dtype: DTypeLike) -> Config:
+    """Its latents of 512 + 64 channels and its 32 index heads of 128 suit Hopper's kernels."""
+    shared: Any = {"hidden_size": 256, "q_rank": 96, "rope": Rope(channels=64, layout="half_split")}
     attention = AttentionConfig(heads=16, kv_rank=512, nope_dim=32, value_dim=32, **shared)
     indexer = IndexerConfig(heads=32, head_dim=128, k=64, **shared)
-    return Config(4, attention, indexer, jnp.bfloat16)
+    return Config(4, attention, indexer, dtype)
+
+
+MODELS = {"small": small, "large": large}
+CPU_DEFAULTS = {"model": "small", "dtype": "float32", "steps": 600, "length": 256}
+GPU_DEFAULTS = {"model": "large", "dtype": "bfloat16", "steps": 240, "length": 1024}
 
 
 # The data
@@ -110,11 +113,18 @@ def recipe(steps: int) -> list[Stage]:
 
 def losses_of(model: LanguageModel, batch: Batch, **options: bool) -> dict[str, jax.Array]:
     """The language model's loss and, `with_loss`, the indexers', in nats for each token."""
-    logits, indexer_losses = model(batch.tokens, batch.positions, **options)
+    logits, indexer_losses = model(
+        batch.tokens, batch.positions, segment_ids=batch.segment_ids, **options
+    )
     losses = {"language": optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)}
     if indexer_losses is not None:
         losses["indexer"] = indexer_losses
     return jax.tree.map(jnp.mean, losses)
+
+
+def summary(history: History) -> str:
+    means = {name: np.mean([losses[name] for losses in history]) for name in history[0]}
+    return ", ".join(f"{name} loss {mean:.3f}" for name, mean in means.items())
 
 
 def train(model: LanguageModel, stage: Stage, data: Iterator[Batch]) -> History:
@@ -137,14 +147,16 @@ def train(model: LanguageModel, stage: Stage, data: Iterator[Batch]) -> History:
         optimizer.update(model, gradients)
         return losses
 
-    history, speeds = [], []
-    for _ in (progress := trange(stage.steps, desc=stage.name)):
-        start, batch = time.perf_counter(), next(data)
+    history, times, interval = [], [], math.ceil(stage.steps / 4)
+    for done in (progress := trange(1, stage.steps + 1, desc=stage.name, leave=False)):
+        batch = next(data)
         history.append(jax.tree.map(float, step(model, optimizer, batch)))
-        speeds.append(batch.tokens.size / (time.perf_counter() - start))
+        times.append(time.perf_counter())
         progress.set_postfix(history[-1], refresh=False)
-    # The median leaves out the step that compiles.
-    print(f"{stage.name}: {stage.steps} steps, at {np.median(speeds):,.0f} tokens a second")
+        if done in (1, stage.steps) or done % interval == 0:
+            progress.write(f"  step {done:4}: {summary(history[-1:])}")
+    speed = batch.tokens.size / np.diff(times).mean()
+    print(f"  {speed:,.0f} tokens a second, after the first step, which compiles")
     return history
 
 
@@ -153,9 +165,7 @@ def evaluate(model: LanguageModel, held_out: list[Batch]) -> None:
     measure = jax.jit(losses_of, static_argnames=("dense", "with_loss"))
     for name, dense in {"dense": True, "sparse": False}.items():
         each = [measure(model, batch, dense=dense, with_loss=True) for batch in held_out]
-        means = jax.tree.map(lambda *losses: np.mean(losses), *each)
-        report = "language loss {language:.3f}, indexer loss {indexer:.3f}".format(**means)
-        print(f"  held out, with {name:>6} attention: {report}")
+        print(f"  held out, with {name:>6} attention: {summary(jax.device_get(each))}")
 
 
 def plot(histories: dict[str, History], path: Path) -> None:
@@ -221,23 +231,33 @@ def generate(model: LanguageModel) -> list[str]:
     return [a + b.decode(errors="replace") for a, b in zip(PROMPTS, endings, strict=True)]
 
 
-def main() -> None:
-    on_gpu = jax.default_backend() == "gpu"
-    config = gpu_config() if on_gpu else cpu_config()
+# The whole run
+
+
+def parse_arguments(longest_row: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     option = parser.add_argument
-    option("--steps", type=int, default=400 if on_gpu else 800, help="steps of dense training")
-    option("--length", type=int, default=1024 if on_gpu else 256, help="tokens in a row")
+    option("--model", choices=MODELS, help="the model's size")
+    option("--dtype", choices=["float32", "bfloat16"], help="what the blocks compute in")
+    option("--steps", type=int, help="steps of dense training; the other stages take fewer")
+    option("--length", type=int, help="tokens in a row")
     option("--out", type=Path, default="runs", help="where each run gets a new folder")
+    parser.set_defaults(**GPU_DEFAULTS if jax.default_backend() == "gpu" else CPU_DEFAULTS)
     arguments = parser.parse_args()
-
-    text, held_out_text = np.split(book := read_book(), [len(book) * 19 // 20])
     if arguments.steps < 10:
         parser.error(f"--steps must be at least 10, got {arguments.steps}")
-    if not 0 < arguments.length < len(held_out_text):
-        parser.error(f"--length must be from 1 to {len(held_out_text) - 1}, got {arguments.length}")
+    if not 0 < arguments.length <= longest_row:
+        parser.error(f"--length must be from 1 to {longest_row}, got {arguments.length}")
+    return arguments
+
+
+def main() -> None:
+    book = read_book()
+    text, held_out_text = np.split(book, [len(book) * 19 // 20])
+    arguments = parse_arguments(longest_row=len(held_out_text) - 1)
+    config = MODELS[arguments.model](jnp.dtype(arguments.dtype))
     arguments.out.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M-"), dir=arguments.out))
 
@@ -245,21 +265,25 @@ def main() -> None:
     jax.set_mesh(jax.make_mesh((devices,), ("data",), (AxisType.Auto,)))
     model = jax.jit(lambda: LanguageModel(config, nnx.Rngs(0)))()
     size = sum(x.size for x in jax.tree.leaves(model))
-    print(f"Training {size:,} parameters on {devices} x {jax.devices()[0].device_kind}.")
+    hardware = f"{devices} x {jax.devices()[0].device_kind}"
+    print(f"Training {size:,} parameters in {arguments.dtype}, on {hardware}.")
 
     data, unseen = batches(text, arguments.length), batches(held_out_text, arguments.length)
     held_out, histories = [next(unseen) for _ in range(4)], {}
     for stage in recipe(arguments.steps):
+        print(f"\nThe {stage.name} stage:")
         histories[stage.name] = train(model, stage, data)
         evaluate(model, held_out)
     plot(histories, folder / "losses.png")
     save(model, folder / "checkpoint")
-    print(f"The checkpoint and the plot of the losses are in {folder}")
+    print(f"\nThe checkpoint and the plot of the losses are in {folder}")
 
     texts = generate(model)
-    print("", *texts, "", sep="\n")
-    if generate(restore(config, folder / "checkpoint")) != texts:
-        raise SystemExit("The restored model generates another text: something is wrong.")
+    print("\nThe trained model writes:", *texts, sep="\n  ")
+    restored_texts = generate(restore(config, folder / "checkpoint"))
+    print("The restored model writes:", *restored_texts, sep="\n  ")
+    if restored_texts != texts:
+        raise SystemExit("The two texts differ: something is wrong.")
     print("The restored model generates the same text.")
 
 
