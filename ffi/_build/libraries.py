@@ -87,10 +87,17 @@ LIBRARIES = (
         jax_dsa_union_mla_v1="JaxDsaUnionMlaV1",
         jax_dsa_union_mla_backward_v1="JaxDsaUnionMlaBackwardV1",
     ),
-    _for_hopper("attention_deterministic", jax_dsa_exact_mla_backward_v1="JaxDsaExactMlaBackwardV1"),
+    _for_hopper(
+        "attention_deterministic", jax_dsa_exact_mla_backward_v1="JaxDsaExactMlaBackwardV1"
+    ),
     _for_hopper("attention_key_sets", jax_dsa_key_sets_v1="JaxDsaKeySetsV1"),
     _for_hopper("grouped_forward", jax_dsa_grouped_v1="JaxDsaGroupedV1"),
     _for_hopper("grouped_backward", jax_dsa_grouped_backward_v1="JaxDsaGroupedBackwardV1"),
+    _for_hopper(
+        "attention_expanded",
+        jax_dsa_expanded_mla_v1="JaxDsaExpandedMlaV1",
+        jax_dsa_expanded_mla_backward_v1="JaxDsaExpandedMlaBackwardV1",
+    ),
 )
 
 

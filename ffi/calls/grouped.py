@@ -23,7 +23,7 @@ BACKWARD = "jax_dsa_grouped_backward_v1"
 
 _FORWARD_ROWS = 128
 _SLOTS_PER_MASK = 128
-_MOST_HEADS, _MOST_GROUPS = 64, 2**16 - 1
+_MOST_HEADS, MOST_GROUPS = 64, 2**16 - 1
 _MOST_PLANNED_KEYS, _MOST_UNION_KEYS = 2**20, 2**18
 _FEWEST_QUERIES = 16
 _LEAST_WAVES = 1  # With fewer tasks, the kernel that splits each query's slots may be quicker.
@@ -37,9 +37,16 @@ def unions_refusal(
     the GPU. Up to 2^20 keys in a sequence or a pool, and a memory budget for the unions of enough
     tiles to fill the GPU.
     """
-    if reason := _refusal(q=q, keys=keys, **call) or symbolic_slots(indices):
+    return _refusal(q=q, keys=keys, **call) or plan_refusal(
+        q, keys.shape[1], indices, memory_budget
+    )
+
+
+def plan_refusal(q: jax.Array, count: Dim, indices: jax.Array, memory_budget: int) -> str | None:
+    """Why the tiles of `q` should get no unions among `count` keys."""
+    if reason := symbolic_slots(indices):
         return reason
-    count, tiles = keys.shape[1], _count_tiles(q, _FORWARD_ROWS)
+    tiles = _count_tiles(q, _FORWARD_ROWS)
     if not is_symbolic_dim(count) and count > _MOST_PLANNED_KEYS:
         return f"it finds unions among at most 2**20 keys, got {count}"
     fewest_tiles = ceil_div(_LEAST_WAVES * multiprocessors(), q.shape[2])
@@ -69,7 +76,7 @@ def forward(
 ) -> Arrays:
     load("grouped_forward", "cuda")
     table, indices = _table_of(**call), call.get("indices")
-    scratch = _scratch(q, table, indices, _FORWARD_ROWS, memory_budget)
+    scratch = plan_scratch(q, table, indices, _FORWARD_ROWS, memory_budget)
     results = q, jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32), scratch
     out, lse, _scratch_out = jax.ffi.ffi_call(FORWARD, results)(
         q, *_key_operands(**call), or_empty(sinks, jnp.float32), scale=np.float32(scale)
@@ -85,7 +92,7 @@ def backward(*, wanted: frozenset[str], deterministic: bool, **call: Any) -> Arr
     if deterministic:
         sums = jax.tree.map(exact_sums.zeros, sums)
     rows = _FORWARD_ROWS * (2 if q.shape[-1] <= 128 else 1)
-    scratch = _scratch(q, table, call.get("indices"), rows, call["memory_budget"])
+    scratch = plan_scratch(q, table, call.get("indices"), rows, call["memory_budget"])
     results = q, *(or_empty(sums.get(name), jnp.float32) for name in names), scratch
     d_q, *totals, _scratch_out = jax.ffi.ffi_call(BACKWARD, results)(
         q,
@@ -107,8 +114,8 @@ def _refusal(
         return f"q must be bfloat16 or float16 with static heads, got {jax.typeof(q)}"
     if channels not in (64, 128, 256) or value_dim != channels:
         return f"k and v must both have 64, 128 or 256 channels, got {channels} and {value_dim}"
-    if heads > _MOST_HEADS or groups > _MOST_GROUPS:
-        return f"it takes {_MOST_GROUPS} groups of {_MOST_HEADS} heads, got {groups} of {heads}"
+    if heads > _MOST_HEADS or groups > MOST_GROUPS:
+        return f"it takes {MOST_GROUPS} groups of {_MOST_HEADS} heads, got {groups} of {heads}"
     if not np.float32(scale) > 0:
         return f"scale must be positive, got {scale}"
     if not is_symbolic_dim(queries) and queries < _FEWEST_QUERIES:
@@ -138,7 +145,7 @@ def _tile_words(q: jax.Array, keys: Dim, indices: jax.Array, rows: int) -> int:
     return capacity + queries * capacity // 32 + 32
 
 
-def _scratch(
+def plan_scratch(
     q: jax.Array, table: KeyTable, indices: jax.Array | None, rows: int, memory_budget: int
 ) -> jax.ShapeDtypeStruct:
     if indices is None:

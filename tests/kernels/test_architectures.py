@@ -14,6 +14,8 @@ import pytest
 import jax_dsa
 from jax_dsa import Candidates, KeySet, PagedKeys, kernels
 from jax_dsa._core import gpu
+from jax_dsa._formats.rotation import Rotation
+from jax_dsa._ops.up_projection.api import absorb_queries
 
 pytestmark = pytest.mark.architectures
 
@@ -129,6 +131,14 @@ def dense_loss(heads, channels, attention_channels):
     return jax.value_and_grad(total, (0, 1, 2)), *indexer, *attended
 
 
+def up_projection(tokens, is_interleaved):
+    def total(q, up, cos):
+        return absorb_queries(q, up, Rotation(cos, cos, is_interleaved), "triton").sum()
+
+    operands = array(tokens, 8, 192), array(512, 8, 256), array(tokens, 32, dtype=F32)
+    return jax.value_and_grad(total), *operands
+
+
 def gate():
     def route(logits, bias):
         return jax_dsa.moe_gate(logits, 64, bias=bias, num_groups=32, top_groups=16, **TRITON)
@@ -139,6 +149,7 @@ def gate():
 def largest_calls(capability):
     """The largest call for each choice of tiles that a launcher makes."""
     yield from (top_k(), candidates(), gate())
+    yield from (up_projection(64, True), up_projection(4096, False))
     yield from map(dense_scores, ["fp8", BF16, F32])
     yield from (paged_scores(format, format) for format in (BF16, F32))
     yield from (wide_scores("fp8", False), wide_scores(BF16, True), wide_scores(F32, True))

@@ -8,6 +8,9 @@ import numpy as np
 
 import jax_dsa as dsa
 from jax_dsa import KeySet, PagedKeys, quantize_fp4, quantize_fp8, quantize_latents
+from jax_dsa._formats.rotation import Rotation
+from jax_dsa._ops.expanded_mla.api import expanded_mla
+from jax_dsa._ops.up_projection.api import absorb_queries
 
 # The axes of each operand. Letters can be sharded or symbolic.
 FLOATS = {
@@ -19,6 +22,7 @@ FLOATS = {
     "kv": "b n 16",
     "k": "b n 2 16",
     "sinks": "4",
+    "up": "12 4 20",
     "pool": "p 4 64",
     "new": "b t 64",
     "logits": "b t 8",
@@ -57,6 +61,10 @@ DIFFERENTIABLE = {
     "windows": lambda q, k, ends: dsa.sparse_attention(q, k, k, starts=ends - 4, ends=ends),
     "loss": lambda iq, keys, w, q, k, chosen: dsa.indexer_loss(iq, keys, w, q, k, chosen, **BIG),
     "dense_loss": lambda iq, keys, w, q, k, ends: dsa.indexer_loss(iq, keys, w, q, k, ends=ends),
+    "absorb": lambda q, up, w: absorb_queries(q, up, rotation(w), None),
+    "expanded": lambda q, kv, up, w, chosen: expanded_mla(
+        q, kv, up, rotation(w), chosen, scale=0.1
+    ),
     "gate": lambda logits: dsa.moe_gate(logits, 2, num_groups=4, top_groups=2, return_scores=True),
     "hash": lambda logits, ends, experts: dsa.moe_gate(
         logits, 2, token_ids=ends, expert_table=experts
@@ -92,6 +100,11 @@ CALLS = [*DIFFERENTIABLE, *FORWARD_ONLY]
 def widened(x):
     """To the 512 channels of quantized latents."""
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 512 - x.shape[-1])])
+
+
+def rotation(cos):
+    cos = jax.lax.stop_gradient(cos.astype(jnp.float32))
+    return Rotation(cos, 1 - cos, is_interleaved=True)
 
 
 def call(name):

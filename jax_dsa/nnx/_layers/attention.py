@@ -1,6 +1,7 @@
 """DeepSeek-V3.2's attention layer: latent attention over the keys that an indexer chooses."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_dsa._core import checks
 from jax_dsa._core.dims import Dim
+from jax_dsa._formats.latents import QuantizedLatents
+from jax_dsa._formats.rotation import Rotation
 from jax_dsa._ops.attention.api import sparse_mla
 from jax_dsa._ops.attention.merge import merge_attention
+from jax_dsa._ops.expanded_mla.api import expanded_mla
+from jax_dsa._ops.up_projection.api import absorb_queries, expand_values
 from jax_dsa.nnx._layers import fields
 from jax_dsa.nnx._layers.caches import Cache, check_cache, filled_cache
 from jax_dsa.nnx._layers.config import AttentionConfig, IndexerConfig, check_fit
+from jax_dsa.nnx._layers.forms import Queries, count_expanded, in_two_parts
 from jax_dsa.nnx._layers.indexer import Indexer
-from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS
+from jax_dsa.nnx._layers.indexer_steps import IMPLEMENTATIONS, keeps_all
 from jax_dsa.nnx._layers.layout import Layout, checked_selection, checked_tokens, lay_out
 from jax_dsa.nnx._layers.own_pages import PageAxis, on_own_pages
 from jax_dsa.nnx._layers.parameters import (
@@ -215,62 +221,83 @@ class SparseAttention(nnx.Module):
 
         x = layout.without_padding(x)
         q_latent = self.q_a_layernorm(project(self.q_a_proj, x))
-        key_up, value_up = self._up_projections(q_latent)
-        q, latents = self._queries(q_latent, key_up, layout), self._latents(x, layout)
+        rotation = self.config.rope._at(layout.positions)
+        latents = self._latents(x, rotation)
         keys: Latents
         if cache is None:
-            keys = latents = layout.packed(self._rounding.as_floats(latents))
+            keys = layout.packed(self._rounding.as_floats(latents))
         else:
             keys = layout.write(cache["latents"], self._rounding.for_cache(latents))
             cache = cache | {"latents": keys}
-        loss, are_own = None, indices is None
+        scoring, index_keys, are_own = None, None, indices is None
         columns = None if indices is None else layout.to_columns(indices)
         if self.indexer is not None:
             selection = self.indexer._select(x, q_latent, layout, cache and cache["indexer"])
             if are_own:
                 columns, indices = selection.indices, layout.from_columns(selection.indices)
+                dense = dense or keeps_all(columns.shape[2], keys, layout)
+            if with_loss:
+                scoring, index_keys = selection._replace(keys=None), selection.keys
             cache = cache and cache | {"indexer": selection.cache}
 
-        read = None if dense else columns
-        seen = layout.chosen(read, are_visible=are_own)
-        out, lse = self._attend(in_dtype_of(keys, q), keys, seen, layout)
-        if with_loss:
-            assert self.indexer is not None
-            options = {"scale": self.scale, "deterministic": self.fixed_order}
-            loss = self.indexer._loss(selection, q, latents, read, lse=lse, **options)
-        out = jax.lax.collapse(jnp.einsum("bthc,chv->bthv", out, value_up), 2)
-        out = layout.showing_refusals(project(self.o_proj, out))
-        return AttentionResult(out, indices, cache, loss)
+        seen = layout.chosen(None if dense else columns, are_visible=are_own)
+        out, loss = self._attend(
+            Queries(q_latent, rotation, seen, scoring), keys, index_keys, layout
+        )
+        return AttentionResult(layout.showing_refusals(out), indices, cache, loss)
 
     @property
     def _rounding(self) -> Rounding:
         return Rounding(self.config.quantization, self.config.rope.channels)
 
-    def _up_projections(self, q_latent: jax.Array) -> list[jax.Array]:
-        """They are applied to queries and outputs, so keys and values are never expanded."""
-        config = self.config
-        kernel = by_heads(self.kv_b_proj.kernel[...].astype(q_latent.dtype), q_latent)
-        kernel = kernel.reshape(config.kv_rank, config.heads, -1)
-        return jnp.split(kernel, [config.nope_dim], axis=-1)
-
-    def _queries(self, q_latent: jax.Array, key_up: jax.Array, layout: Layout) -> jax.Array:
-        config = self.config
-        q = project(self.q_b_proj, q_latent)
-        q = q.reshape(*q.shape[:2], config.heads, q.shape[2] // config.heads)
-        fixed, turning = jnp.split(q, [config.nope_dim], axis=-1)
-        absorbed = jnp.einsum("bthn,chn->bthc", fixed, key_up)
-        return jnp.concatenate([absorbed, config.rope(turning, layout.positions)], axis=-1)
-
-    def _latents(self, x: jax.Array, layout: Layout) -> jax.Array:
+    def _latents(self, x: jax.Array, rotation: Rotation) -> jax.Array:
         fixed, turning = jnp.split(project(self.kv_a_proj_with_mqa, x), [self.config.kv_rank], -1)
-        parts = self.kv_a_layernorm(fixed), self.config.rope(turning, layout.positions)
-        return jnp.concatenate(parts, axis=-1)
+        return jnp.concatenate([self.kv_a_layernorm(fixed), rotation(turning)], axis=-1)
 
     def _attend(
-        self, q: jax.Array, latents: Latents, seen: dict[str, Any], layout: Layout
+        self, queries: Queries, keys: Any, index_keys: jax.Array | None, layout: Layout
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The layer's output and any loss, with each query in the form that is cheaper for it."""
+        config, indices, count = self.config, queries.seen["indices"], 0
+        if self.implementation is None and not self.fixed_order:
+            k = keys.shape[1] if indices is None else indices.shape[2]
+            count = count_expanded(config, queries.latent, keys, k, layout)
+        up = by_heads(self.kv_b_proj.kernel[...].astype(queries.latent.dtype), queries.latent)
+        up = up.reshape(config.kv_rank, config.heads, -1)
+
+        def attend(queries: Queries, is_expanded: bool) -> tuple[jax.Array, jax.Array | None]:
+            q_latent, rotation, seen, scoring = queries
+            q = project(self.q_b_proj, q_latent)
+            q = q.reshape(*q.shape[:2], config.heads, q.shape[2] // config.heads)
+            absorbed = absorb_queries(q, up, rotation, self.implementation)
+            if is_expanded:
+                latents = keys.dequantize(q.dtype) if isinstance(keys, QuantizedLatents) else keys
+                latents = latents if layout.is_cached else latents[:, :count]
+                out, lse = expanded_mla(q, latents, up, rotation, **seen, scale=float(self.scale))
+            else:
+                out, lse = self._over_latents(absorbed, keys, up, seen, layout)
+            out = project(self.o_proj, jax.lax.collapse(out, 2))
+            if scoring is None or self.indexer is None:
+                return out, None
+            options = {"lse": lse, "scale": self.scale, "deterministic": self.fixed_order}
+            scoring = scoring._replace(keys=index_keys)
+            return out, self.indexer._loss(scoring, absorbed, keys, seen["indices"], **options)
+
+        if count in (0, queries.latent.shape[1]):
+            return attend(queries, is_expanded=count > 0)
+        return in_two_parts(
+            partial(attend, is_expanded=True),
+            partial(attend, is_expanded=False),
+            queries,
+            count,
+            layout,
+        )
+
+    def _over_latents(
+        self, q: jax.Array, latents: Latents, up: jax.Array, seen: dict[str, Any], layout: Layout
     ) -> tuple[jax.Array, jax.Array]:
-        out, lse = sparse_mla(
-            q,
+        means, lse = sparse_mla(
+            in_dtype_of(latents, q),
             layout.by_column(latents),
             **seen,
             value_dim=self.config.kv_rank,
@@ -279,6 +306,8 @@ class SparseAttention(nnx.Module):
             deterministic=self.fixed_order,
             implementation=self.implementation,
         )
-        if layout.context_axis is None:
-            return out, lse
-        return merge_attention(out, lse, axis_name=layout.context_axis, return_lse=True)
+        if layout.context_axis is not None:
+            means, lse = merge_attention(means, lse, axis_name=layout.context_axis, return_lse=True)
+        dtype = jnp.promote_types(means.dtype, up.dtype)
+        operands = means.astype(dtype), up.astype(dtype), self.config.value_dim
+        return expand_values(*operands, self.implementation), lse

@@ -11,11 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_dsa._core import checks
 from jax_dsa._core.checkpoint_names import ATTENTION
-from jax_dsa._core.dims import Dim
+from jax_dsa._core.dims import Dim, is_symbolic_dim
 from jax_dsa._core.numerics import einsum
 from jax_dsa._formats.candidates import Candidates
 from jax_dsa._formats.quantized import Quantized, quantize_fp4, quantize_fp8
-from jax_dsa._formats.windows import inside
+from jax_dsa._formats.windows import clipped, inside
 from jax_dsa._ops.indexer.api import indexer_candidates, indexer_top_k
 from jax_dsa._ops.indexer_loss.api import indexer_loss
 from jax_dsa._ops.top_k.merge import merge_top_k
@@ -142,17 +142,7 @@ class IndexerSteps(nnx.Module):
 
         operands = scored_q, scored_keys, weights
         window: dict[str, Any] = {"starts": layout.starts, "ends": layout.ends}
-        chosen = indexer_top_k(
-            *operands,
-            config.k,
-            **window,
-            candidates=candidates if config.uses_candidates else None,
-            offsets=layout.first_column,
-            implementation=self.implementation,
-        )
-        if layout.context_axis is not None:
-            axis_name = layout.context_axis
-            chosen = merge_top_k(*chosen, axis_name=axis_name, implementation=self.implementation)
+        indices = self._best(operands, layout, candidates if config.uses_candidates else None)
         if config.candidate_blocks is not None:
             candidates = indexer_candidates(
                 *operands,
@@ -163,8 +153,31 @@ class IndexerSteps(nnx.Module):
                 implementation=self.implementation,
             )
         keys = None if layout.is_cached else _as_floats(keys, scored_keys)
-        selection = Selection(chosen[1], None, _as_floats(q, scored_q), keys, weights, **window)
+        selection = Selection(indices, None, _as_floats(q, scored_q), keys, weights, **window)
         return selection, candidates
+
+    def _best(
+        self, operands: tuple[Any, Any, jax.Array], layout: Layout, candidates: Candidates | None
+    ) -> jax.Array:
+        k, (_, keys, weights) = self.config.k, operands
+        if candidates is None and keeps_all(k, keys, layout):
+            starts, ends = clipped(layout.starts, layout.ends, keys.shape[1])
+            first = jnp.zeros_like(weights[..., :1], jnp.int32) + starts[..., None]
+            columns = first + jnp.arange(k, dtype=jnp.int32)[None, None]
+            return jnp.where(columns < ends[..., None], columns, -1)
+        chosen = indexer_top_k(
+            *operands,
+            k,
+            starts=layout.starts,
+            ends=layout.ends,
+            candidates=candidates,
+            offsets=layout.first_column,
+            implementation=self.implementation,
+        )
+        if layout.context_axis is not None:
+            axis_name = layout.context_axis
+            chosen = merge_top_k(*chosen, axis_name=axis_name, implementation=self.implementation)
+        return chosen[1]
 
     def _loss(
         self,
@@ -202,6 +215,13 @@ class IndexerSteps(nnx.Module):
         if self.config.quantization is None:
             return x
         return quantize_fp8(x) if self.config.quantization == "fp8" else quantize_fp4(x)
+
+
+def keeps_all(k: Dim, keys: Any, layout: Layout) -> bool:
+    """Whether the best `k` of `keys[B, N, D]` are each whole window, whatever they score."""
+    if layout.page_table is not None or layout.context_axis is not None:
+        return False
+    return not is_symbolic_dim(keys.shape[1]) and keys.shape[1] <= k
 
 
 def _as_floats(x: jax.Array, scored: Keys) -> jax.Array:

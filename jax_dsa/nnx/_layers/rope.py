@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_dsa._core import checks
-from jax_dsa._core.dims import Dim, is_multiple
+from jax_dsa._formats.rotation import Rotation
 from jax_dsa.nnx._layers import fields
 
 
@@ -99,35 +99,17 @@ class Rope:
             raise ValueError(
                 f"positions must have the leading axes of x {x.shape}, got {positions.shape}"
             )
-        positions = lax.expand_dims(positions, range(positions.ndim, x.ndim)).astype(jnp.float32)
-        first = 0 if self.place == "first" else x.shape[-1] - self.channels
-        if is_multiple(x.shape[-1], 2 * self._stride):
-            return self._turn(x, positions, first)
-        before, turning, after = jnp.split(x, [first, first + self.channels], axis=-1)
-        return jnp.concatenate([before, self._turn(turning, positions, 0), after], axis=-1)
+        return self._at(positions)(x, 0 if self.place == "first" else None)
 
-    @property
-    def _stride(self) -> int:
-        """The distance between the two channels of a pair."""
-        return self.channels // 2 if self.layout == "half_split" else 1
-
-    def _turn(self, x: jax.Array, positions: jax.Array, first: Dim) -> jax.Array:
-        """It neither slices nor joins `x`, so that XLA makes one pass over it."""
-        *rows, width = x.shape
-        channel = np.arange(self.channels).reshape(*[1] * len(rows), -1)
-        pair = channel // (2 * self._stride) * self._stride + channel % self._stride
-        sign = np.where(channel // self._stride % 2, np.float32(1), np.float32(-1))
-        angles = positions * self._frequencies()[pair]
+    def _at(self, positions: jax.Array) -> Rotation:
+        frequencies = lax.expand_dims(self._frequencies(), range(positions.ndim))
+        angles = positions[..., None].astype(jnp.float32) * frequencies
         magnitude = float(self.yarn.magnitude) if self.yarn else 1.0
         # Without the barrier, XLA works out the sines again for every head.
-        tables = magnitude * jnp.cos(angles), magnitude * sign * jnp.sin(angles)
-        padding = [(0, 0)] * len(rows) + [(first, width - first - self.channels)]
-        cos, sin = (jnp.pad(table, padding) for table in lax.optimization_barrier(tables))
-        pairs = x.reshape(*rows, width // (2 * self._stride), 2, self._stride)
-        partners = jnp.flip(pairs, -2).reshape(x.shape)
-        turned = x.astype(jnp.float32) * cos + partners.astype(jnp.float32) * sin
-        is_turning = jnp.pad(np.ones(channel.shape, bool), padding)
-        return jnp.where(is_turning, turned.astype(x.dtype), x)
+        tables = lax.optimization_barrier(
+            (magnitude * jnp.cos(angles), magnitude * jnp.sin(angles))
+        )
+        return Rotation(*tables, is_interleaved=self.layout == "interleaved")
 
     def _frequencies(self) -> np.ndarray:
         pair = np.arange(self.channels // 2)

@@ -27,8 +27,9 @@ struct Matrix {
   }
 
   // A warp starts to copy `kCount` rows. Lane i has the number of the vector for `first_row + i`,
-  // and one that is not below `count` gives zeros.
-  template <int kCount>
+  // and one that is not below `count` gives zeros. The vectors fill the channels from `kFirst` to
+  // `kEnd`.
+  template <int kCount, int kFirst = 0, int kEnd = kChannels>
   __device__ void gather(uint32_t first_row, const char* vectors, uint32_t stride, uint32_t number,
                          uint32_t count) {
     const uint32_t piece = lane() % 8, part = lane() / 8;
@@ -39,9 +40,9 @@ struct Matrix {
       const uint32_t to = shared_address(panels) + (first_row + i / 8 * 8) * kPanelRowBytes +
                           swizzled(i % 8 + part, piece);
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        cp_async_or_zero(to + panel * kTallPanelBytes, from + panel * kPanelRowBytes,
-                         wanted < count);
+      for (int panel = 0; panel < (kEnd - kFirst) / kPanelSide; ++panel) {
+        cp_async_or_zero(to + (kFirst / kPanelSide + panel) * kTallPanelBytes,
+                         from + panel * kPanelRowBytes, wanted < count);
       }
     }
   }

@@ -76,6 +76,9 @@ __device__ inline uint64_t describe_strip(uint32_t address) {
 #define DSA_FIRST_30 DSA_TEN() DSA_TEN(1) DSA_TEN(2)
 #define DSA_FIRST_32 "{" DSA_FIRST_30 "%30, %31}"
 #define DSA_FIRST_64 "{" DSA_FIRST_30 DSA_TEN(3) DSA_TEN(4) DSA_TEN(5) "%60, %61, %62, %63}"
+#define DSA_FIRST_96                                                      \
+  "{" DSA_FIRST_30 DSA_TEN(3) DSA_TEN(4) DSA_TEN(5) DSA_TEN(6) DSA_TEN(7) \
+      DSA_TEN(8) "%90, %91, %92, %93, %94, %95}"
 #define DSA_FIRST_128                                                                           \
   "{" DSA_FIRST_30 DSA_TEN(3) DSA_TEN(4) DSA_TEN(5) DSA_TEN(6) DSA_TEN(7) DSA_TEN(8) DSA_TEN(9) \
       DSA_TEN(10) DSA_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}"
@@ -132,7 +135,7 @@ __device__ inline void wgmma_ab(float (&c)[64], uint64_t a, uint64_t b, bool add
             DSA_64(c, 0) : "l"(a), "l"(b), "r"(+adds), "n"(+kTransposesA))
 }
 
-// Starts c[64, n] += a[64, 16] b[16, n], for n of 64, 128 or 256.
+// Starts c[64, n] += a[64, 16] b[16, n], for n of 64, 128, 192 or 256.
 template <typename Element, int kCount>
 __device__ inline void wgmma_ab(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b) {
   if constexpr (kCount == 32) {
@@ -141,6 +144,9 @@ __device__ inline void wgmma_ab(float (&c)[kCount], const uint32_t (&a)[4], uint
   } else if constexpr (kCount == 64) {
     DSA_WGMMA("m64n128k16", "1", DSA_FIRST_64 ", {%64, %65, %66, %67}, %68, adds, 1, 1, 1",
               DSA_64(c, 0) : DSA_FRAGMENT(a), "l"(b))
+  } else if constexpr (kCount == 96) {
+    DSA_WGMMA("m64n192k16", "1", DSA_FIRST_96 ", {%96, %97, %98, %99}, %100, adds, 1, 1, 1",
+              DSA_64(c, 0), DSA_32(c, 64) : DSA_FRAGMENT(a), "l"(b))
   } else {
     DSA_WGMMA("m64n256k16", "1", DSA_FIRST_128 ", {%128, %129, %130, %131}, %132, adds, 1, 1, 1",
               DSA_128(c) : DSA_FRAGMENT(a), "l"(b))

@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include <algorithm>
+#include <cstddef>
 
 #include "sm90/attention_common/key_sums.cuh"
 #include "sm90/grouped_common/walk.cuh"
@@ -16,27 +16,31 @@ namespace jax_dsa::sm90::attention::grouped {
 // A key's weight is exp2(logit - shift). The gradient of its dot product is that weight times
 // scale * d_weight + bias.
 struct BackwardProblem : Problem {
-  const char* d_out;          // As q.
+  const char* d_out;          // As q, with the values' channels.
   const float *shift, *bias;  // [entries, queries, groups, heads]
   char* d_q;                  // As q.
   void* sums[2];             // As keys and as values, or null: floats, or with rounders exact sums.
   const float* rounders[2];  // For each vector of those, or null.
+  void* tail_sums;           // As the keys' tails.
 };
 
-template <typename Element, int kChannels>
+template <typename Element, typename W>
 class BackwardBlock {
+  static constexpr int kChannels = W::kKey, kValueChannels = W::kValue;
   static constexpr int kKeys = 64, kSlabs = kChannels > 128 ? 1 : 2;  // Of 64 rows, in a warpgroup.
-  static constexpr int kPartChannels = std::min(kChannels, 128);  // That a warpgroup adds at once.
+  static constexpr int kPartChannels = W::kBody % 128 ? 64 : 128;  // That a warpgroup adds at once.
 
  public:
   using Problem = BackwardProblem;
   static constexpr int kRows = 2 * kSlabs * kPanelSide, kThreads = 2 * kWarpgroupThreads;
 
-  // In each pair, warpgroup 0 uses the first for the keys' gradient, and 1 the second for the
-  // values'.
+  // Of each two matrices, warpgroup 0 uses the first for the keys' gradient, and 1 the second for
+  // the values'.
   struct Shared {
-    Matrix<kRows, kChannels> q_and_d_out[2];
-    Matrix<kKeys, kChannels> keys_and_values[2];
+    Matrix<kRows, kChannels> q;
+    Matrix<kRows, kValueChannels> d_out;
+    Matrix<kKeys, kChannels> keys;
+    Matrix<kKeys, kValueChannels> values;
     Matrix<kRows, kKeys> d_dots_and_weights[2];
     float2 shift_and_bias[kRows];
   };
@@ -57,7 +61,8 @@ class BackwardBlock {
   __device__ void load_heads() {
 #pragma unroll 1
     for (uint32_t first = 32 * warp(); first < kRows; first += kWarpgroupThreads) {
-      task.load_heads(shared.q_and_d_out[side], first, side ? problem.d_out : problem.q);
+      side ? task.load_heads<kValueChannels>(shared.d_out, first, problem.d_out)
+           : task.load_queries<W>(shared.q, first);
     }
     if (threadIdx.x < kRows) {
       const uint32_t head = task.head_of(threadIdx.x);
@@ -70,9 +75,9 @@ class BackwardBlock {
     const auto finite = [](uint32_t pair) {
       return pair & ~((flag_non_finite<Element>(pair) >> 15) * 0xffff);
     };
-    uint4* const pieces = reinterpret_cast<uint4*>(shared.q_and_d_out);
+    uint4* const pieces = reinterpret_cast<uint4*>(&shared);
 #pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < sizeof(shared.q_and_d_out) / sizeof(uint4); i += kThreads) {
+    for (uint32_t i = threadIdx.x; i < offsetof(Shared, keys) / sizeof(uint4); i += kThreads) {
       const uint4 x = pieces[i];
       pieces[i] = {finite(x.x), finite(x.y), finite(x.z), finite(x.w)};
     }
@@ -120,10 +125,7 @@ class BackwardBlock {
 
   // Lane i of each warp has the key in row i of the warp's 16.
   __device__ void gather(uint32_t key) {
-    const char* const table = side ? problem.values : problem.keys;
-    shared.keys_and_values[side].template gather<16>(
-        16 * warp(), table + task.first_key() * 2 * kChannels, problem.groups * 2 * kChannels, key,
-        problem.table_keys);
+    side ? task.load_values<W>(shared.values, key) : task.load_keys<W>(shared.keys, key);
   }
 
   __device__ static void finish_gather() {
@@ -136,9 +138,9 @@ class BackwardBlock {
                                 uint32_t lower, int step) {
     const uint32_t first = first_row(slab);
     float weights[kKeys / 2], d_dots[kKeys / 2];
-    start_dots<Element>(weights, shared.q_and_d_out[0], first, shared.keys_and_values[0]);
+    start_dots<Element>(weights, shared.q, first, shared.keys);
     if (slab > 0) wgmma_wait<1>(d_q[slab - 1]);  // That frees the registers of its operand.
-    start_dots<Element>(d_dots, shared.q_and_d_out[1], first, shared.keys_and_values[1]);
+    start_dots<Element>(d_dots, shared.d_out, first, shared.values);
     const float2 terms[] = {shared.shift_and_bias[row(2 * slab)],
                             shared.shift_and_bias[row(2 * slab + 1)]};
     wgmma_wait<1>(weights);
@@ -160,28 +162,37 @@ class BackwardBlock {
       round_columns<Element>(fragments[i], d_dots, i);
       store_fragment(fragment(panel(0, first), i), fragments[i]);
     }
-    start_weighted_sum<Element>(d_q[slab], fragments, shared.keys_and_values[0]);
+    start_weighted_sum<Element>(d_q[slab], fragments, shared.keys);
   }
 
   __device__ void add_to_keys(uint32_t key) const {
 #pragma unroll
-    for (int part = 0; part < kChannels / kPartChannels; ++part) {
+    for (int part = 0; part < kValueChannels / kPartChannels; ++part) {
       float x[kPartChannels / 2];
       start_part(x, part);
       wgmma_wait<0>(x);
       if (part == 0) finish_gather();  // Any later, its fence would wait for the additions.
       add_part(x, part, key);
     }
+    if constexpr (kChannels > kValueChannels) {
+      if (side == 1) return;
+      float x[(kChannels - kValueChannels) / 2];
+      start_part(x, kValueChannels / kPartChannels);
+      wgmma_wait<0>(x);
+      add_part(x, kValueChannels / kPartChannels, key);
+    }
   }
 
-  __device__ void start_part(float (&x)[kPartChannels / 2], int part) const {
-    const auto& vectors = shared.q_and_d_out[side];
+  template <int kCount>
+  __device__ void start_part(float (&x)[kCount], int part) const {
+    constexpr int kTallPanelBytes = kRows * kPanelRowBytes;
     const MatrixDescriptor left = shared.d_dots_and_weights[side].describe();
-    const MatrixDescriptor right = vectors.describe();
-    const int channels = part * kPartChannels / kPanelSide * vectors.kTallPanelBytes;
+    const MatrixDescriptor right(shared_address(&shared) + side * sizeof(shared.q),
+                                 kTallPanelBytes);
+    const int channels = part * kPartChannels / kPanelSide * kTallPanelBytes;
     wgmma_fence();
 #pragma unroll
-    for (int rows = 0; rows < vectors.kTallPanelBytes; rows += kStepBytes) {
+    for (int rows = 0; rows < kTallPanelBytes; rows += kStepBytes) {
       wgmma_ab<Element, true>(x, left.at(rows), right.at(channels + rows), rows > 0);
     }
     wgmma_commit();
@@ -189,15 +200,20 @@ class BackwardBlock {
 
   template <typename Sum>
   __device__ KeySums<Sum> sums_of(int part) const {
-    return {static_cast<Sum*>(problem.sums[side]) + task.first_key() * kChannels,
-            problem.groups * kChannels, problem.table_keys, uint32_t(part * kPartChannels)};
+    if (W::kTail > 0 && side == 0 && part * kPartChannels == W::kBody) {
+      return {static_cast<Sum*>(problem.tail_sums) + task.first_tail() * W::kTail, W::kTail,
+              problem.table_keys, 0};
+    }
+    return {static_cast<Sum*>(problem.sums[side]) + task.first_key() * W::kStride,
+            problem.groups * W::kStride, problem.table_keys, uint32_t(part * kPartChannels)};
   }
 
-  __device__ void add_part(float (&x)[kPartChannels / 2], int part, uint32_t key) const {
+  template <int kCount>
+  __device__ void add_part(float (&x)[kCount], int part, uint32_t key) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t in_warp = lane() / 4 + 8 * i;
-      if (const float* rounders = problem.rounders[side]) {
+      if (const float* rounders = W::kTail ? nullptr : problem.rounders[side]) {
         const uint32_t own = __shfl_sync(kAllLanes, key, in_warp);
         const size_t place = task.first_key() + size_t{own} * problem.groups;
         add_exactly(sums_of<ExactSum>(part), x, i, own,

@@ -14,7 +14,7 @@ cudaError_t launch_with_sums(const Operands& operands, const BackwardProblem& pr
   for (void* sums : problem.sums) {
     if (sums) JAX_DSA_TRY(cudaMemsetAsync(sums, kZeroByte<Sum>, size, stream));
   }
-  JAX_DSA_TRY(operands.launch_as<BackwardBlock>(problem, 4 + 2 * sizeof(Sum), stream));
+  JAX_DSA_TRY(operands.launch_as<BackwardBlock>(problem, 2 + sizeof(Sum), stream));
   for (int i = 0; i < 2; ++i) {
     if (!problem.sums[i]) continue;
     JAX_DSA_TRY(

@@ -5,6 +5,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <optional>
+
 #include "common/handler.cuh"
 #include "sm90/grouped_common/launch.cuh"
 
@@ -20,7 +22,7 @@ struct Operands {
   ffi::AnyBuffer q, keys, values;
   ffi::BufferR3<ffi::S32> indices;
   Integers starts, ends;
-  ffi::BufferR2<ffi::S32> page_table;
+  std::optional<ffi::BufferR2<ffi::S32>> page_table;
   Scratch scratch;
   float scale;
 
@@ -44,20 +46,26 @@ struct Operands {
           "sparse_attention takes bfloat16 or float16 q[B, T, G, H, D], keys and values "
           "[B, N, G, D], and a positive scale, with H up to 128 and D of 64, 128 or 256");
     }
-    const bool is_paged = page_table.element_count(), has_indices = indices.element_count();
+    return read_selection(problem);
+  }
+
+  // The rest of `read`, once the vectors are known to fit each other.
+  ffi::Error read_selection(Problem& problem) const {
+    const auto shape = q.dimensions(), table = keys.dimensions();
+    const bool is_paged = page_table && page_table->element_count(),
+               has_indices = indices.element_count();
     const int64_t queries = shape[0] * shape[1], slots = has_indices ? indices.dimensions()[2] : 1;
     const int64_t table_keys = table[1] * (is_paged ? table[0] : 1);
-    const int64_t positions = table[1] * (is_paged ? page_table.dimensions()[1] : 1);
+    const int64_t positions = table[1] * (is_paged ? page_table->dimensions()[1] : 1);
     const bool has_selection =
         has_indices
             ? indices.element_count() == queries * slots && !is_paged && scratch.size_bytes()
             : ends.element_count() == queries && is_empty_or_holds(starts, queries);
-    if (!has_selection || (is_paged ? page_table.dimensions()[0] : table[0]) != shape[0] ||
+    if (!has_selection || (is_paged ? page_table->dimensions()[0] : table[0]) != shape[0] ||
         std::max({queries * shape[2], 256 * slots, table_keys, positions}) > kLargestCount) {
       return ffi::Error::InvalidArgument(
           "sparse_attention takes indices[B, T, k] with scratch, or else windows [B, T] and "
-          "perhaps "
-          "a page table, for up to 2^22 slots and 2^30 keys");
+          "perhaps a page table, for up to 2^22 slots and 2^30 keys");
     }
     problem = {bytes(q),
                bytes(keys),
@@ -65,7 +73,7 @@ struct Operands {
                data_or_null(indices),
                data_or_null(starts),
                data_or_null(ends),
-               data_or_null(page_table)};
+               is_paged ? page_table->typed_data() : nullptr};
     problem.queries = shape[1], problem.groups = shape[2], problem.heads = shape[3];
     problem.table_keys = table_keys, problem.positions = positions, problem.pages = table[0];
     problem.slots = slots, problem.page_size = std::max<int64_t>(table[1], 1);
@@ -75,18 +83,22 @@ struct Operands {
     return ffi::Error::Success();
   }
 
-  // Launches the `Block` for these vectors. A task moves so many bytes for each channel of a key.
-  template <template <typename, int> typename Block, typename Problem>
-  cudaError_t launch_as(const Problem& problem, size_t channel_bytes, cudaStream_t stream) const {
+  // Launches the `Block` for vectors of the widths `W`. A task moves so many bytes for each channel
+  // of a key or a value.
+  template <template <typename, typename> typename Block, typename W, typename Problem>
+  cudaError_t launch_with(const Problem& problem, size_t channel_bytes, cudaStream_t stream) const {
     const Call call = {uint32_t(q.dimensions()[0]), uint32_t(scratch.dimensions()[0]),
-                       channel_bytes * channels(), stream};
-    const auto launch_with = [&](auto element) {
-      using Element = decltype(element);
-      return channels() == 64    ? launch<Block<Element, 64>>(problem, call)
-             : channels() == 128 ? launch<Block<Element, 128>>(problem, call)
-                                 : launch<Block<Element, 256>>(problem, call);
-    };
-    return q.element_type() == ffi::F16 ? launch_with(half{}) : launch_with(nv_bfloat16{});
+                       channel_bytes * (W::kBody + W::kValue), stream};
+    return q.element_type() == ffi::F16 ? launch<Block<half, W>>(problem, call)
+                                        : launch<Block<nv_bfloat16, W>>(problem, call);
+  }
+
+  // The same for the widths of these vectors.
+  template <template <typename, typename> typename Block, typename Problem>
+  cudaError_t launch_as(const Problem& problem, size_t channel_bytes, cudaStream_t stream) const {
+    return channels() == 64    ? launch_with<Block, Widths<64>>(problem, channel_bytes, stream)
+           : channels() == 128 ? launch_with<Block, Widths<128>>(problem, channel_bytes, stream)
+                               : launch_with<Block, Widths<256>>(problem, channel_bytes, stream);
   }
 };
 

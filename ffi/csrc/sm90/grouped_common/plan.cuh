@@ -75,8 +75,10 @@ class Planner {
   __device__ void mark_keys() {
     for (uint32_t i = threadIdx.x; i < 2 * runs; i += kPlanThreads) bits[i] = 0;
     __syncthreads();
-    for_each_key(0, tile.members,
-                 [&](uint32_t, uint32_t key) { atomicOr(bits + key / 32, 1u << key % 32); });
+    for_each_key(0, tile.members, [&](uint32_t, uint32_t key) {
+      // Most keys are marked already, and atomics on one word take turns.
+      if (!(bits[key / 32] >> key % 32 & 1)) atomicOr(bits + key / 32, 1u << key % 32);
+    });
     __syncthreads();
   }
 

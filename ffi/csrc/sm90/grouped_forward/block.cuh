@@ -1,7 +1,7 @@
 // The forward pass with grouped heads. README.md explains the design.
 //
-// One warpgroup gathers keys and values into a ring. Two others have 64 rows each, and take turns
-// on the tensor cores, so that one finds its softmax during the other's products.
+// One warpgroup gathers keys and values into two rings. Two others have 64 rows each, and take
+// turns on the tensor cores, so that one finds its softmax during the other's products.
 
 #pragma once
 
@@ -14,13 +14,49 @@ namespace jax_dsa::sm90::attention::grouped {
 
 struct ForwardProblem : Problem {
   const float* sinks;  // [entries, queries, groups, heads] or null
-  char* out;           // As q.
+  char* out;           // As q, with the values' channels.
   float* lse;          // As sinks.
 };
 
-template <typename Element, int kChannels>
+// Hands the stages of a ring from the producer to both consumers, and back.
+template <int kStages>
+struct RingBarriers {
+  uint64_t full[kStages], empty[kStages];
+
+  __device__ void init() {
+    if (threadIdx.x >= kStages) return;
+    mbarrier_init(shared_address(full + threadIdx.x), kWarpgroupThreads);
+    mbarrier_init(shared_address(empty + threadIdx.x), 2 * kWarpgroupArrivals);
+  }
+
+  __device__ int take(PipelineState<kStages>& state) const {
+    const int stage = state.stage;
+    mbarrier_wait(shared_address(full + stage), state.phase);
+    fence_async_proxy();
+    state.advance();
+    return stage;
+  }
+
+  // `load(stage)` starts this thread's copies.
+  template <typename Load>
+  __device__ void fill(PipelineState<kStages>& state, Load load) const {
+    mbarrier_wait(shared_address(empty + state.stage), state.phase ^ 1);
+    load(state.stage);
+    mbarrier_arrive_after_cp_async(shared_address(full + state.stage));
+    state.advance();
+  }
+
+  __device__ void release(int stage) const {
+    mbarrier_arrive_as_warp(shared_address(empty + stage));
+  }
+};
+
+template <typename Element, typename W>
 class ForwardBlock {
-  static constexpr int kKeys = kChannels > 128 ? 64 : 128, kStages = kChannels > 128 ? 5 : 6;
+  static constexpr int kChannels = W::kKey, kValueChannels = W::kValue;
+  static constexpr int kKeys = kValueChannels > 128 ? 64 : 128;
+  static constexpr int kKeyStages = kKeys * kChannels > 128 * 128 ? 2 : 3;
+  static constexpr int kValueStages = kChannels > 128 ? 2 : 3;
   static constexpr int kBlockBarrier = 1, kTurnBarrier = 2;  // There is a turn for each consumer.
 
  public:
@@ -29,23 +65,23 @@ class ForwardBlock {
 
   struct Shared {
     Matrix<kRows, kChannels> q;
-    Matrix<kKeys, kChannels> stages[kStages];
-    uint64_t full[kStages], empty[kStages];
+    Matrix<kKeys, kChannels> keys[kKeyStages];
+    Matrix<kKeys, kValueChannels> values[kValueStages];
+    RingBarriers<kKeyStages> key_ring;
+    RingBarriers<kValueStages> value_ring;
     uint32_t is_spoilt;
   };
 
   __device__ static void run(const Problem& problem) {
     Shared& shared = block_memory<Shared>();
-    if (threadIdx.x < kStages) {
-      mbarrier_init(shared_address(shared.full + threadIdx.x), kWarpgroupThreads);
-      mbarrier_init(shared_address(shared.empty + threadIdx.x), 2 * kWarpgroupArrivals);
-    }
+    shared.key_ring.init();
+    shared.value_ring.init();
     if (threadIdx.x == 0) shared.is_spoilt = 0;
     __syncthreads();
     const Task task(problem);
     if (const int role = warpgroup(); role == 2) {
       shrink_registers<56>();
-      task.load_heads(shared.q, 32 * warp(), problem.q);  // They land before the first keys do.
+      task.load_queries<W>(shared.q, 32 * warp());  // They land before the first keys do.
       Producer producer{problem, task, shared};
       walk_until_exact(task,
                        [&](int only) { return is_spoilt(shared, producer.walk(only), only); });
@@ -68,37 +104,39 @@ class ForwardBlock {
     return shared.is_spoilt;
   }
 
-  // The ring has the order in which the consumers use it: each step's values follow the next keys.
+  // It keeps to the consumers' order: each step's values follow the next keys.
   struct Producer {
     static constexpr int kWarpKeys = kKeys / 4;
 
     const Problem& problem;
     const Task& task;
     Shared& shared;
-    PipelineState<kStages> ring;
+    PipelineState<kKeyStages> key_state;
+    PipelineState<kValueStages> value_state;
 
     __device__ bool walk(int only) {
       const Walk<kKeys> walk(task, only);
       const uint32_t column = warp() * kWarpKeys + lane() % kWarpKeys;
       uint32_t key = walk.key_at(0, column), next = walk.key_at(1, column);
-      fill(problem.keys, key);
+      load_keys(key);
 #pragma unroll 1
       for (int step = 1; step <= walk.steps(); ++step) {
         const uint32_t later = walk.key_at(step + 1, column);
-        if (step < walk.steps()) fill(problem.keys, next);
-        fill(problem.values, key);
+        if (step < walk.steps()) load_keys(next);
+        load_values(key);
         key = next, next = later;
       }
       return true;
     }
 
-    __device__ void fill(const char* table, uint32_t key) {
-      mbarrier_wait(shared_address(shared.empty + ring.stage), ring.phase ^ 1);
-      shared.stages[ring.stage].template gather<kWarpKeys>(
-          warp() * kWarpKeys, table + task.first_key() * 2 * kChannels,
-          problem.groups * 2 * kChannels, key, problem.table_keys);
-      mbarrier_arrive_after_cp_async(shared_address(shared.full + ring.stage));
-      ring.advance();
+    __device__ void load_keys(uint32_t key) {
+      shared.key_ring.fill(key_state,
+                           [&](int stage) { task.load_keys<W>(shared.keys[stage], key); });
+    }
+
+    __device__ void load_values(uint32_t key) {
+      shared.value_ring.fill(value_state,
+                             [&](int stage) { task.load_values<W>(shared.values[stage], key); });
     }
   };
 
@@ -107,13 +145,14 @@ class ForwardBlock {
     const Task& task;
     Shared& shared;
     const int half;
-    PipelineState<kStages> ring;
+    PipelineState<kKeyStages> key_state;
+    PipelineState<kValueStages> value_state;
 
     // Returns whether this thread's results are finite.
     __device__ bool walk(int only) {
       const Walk<kKeys> walk(task, only);
       uint32_t masks[2], weights[kKeys / 16][4];
-      float x[kKeys / 2], rescale[2], sums[kChannels / 2] = {};
+      float x[kKeys / 2], rescale[2], sums[kValueChannels / 2] = {};
       OnlineSoftmax softmax;
       walk.find_masks(masks, half * kPanelSide, 0);
       const auto find_weights = [&](int step) {
@@ -128,39 +167,39 @@ class ForwardBlock {
         for (int i = 0; i < kKeys / 16; ++i) round_columns<Element>(weights[i], x, i);
       };
 
-      int keys = take_stage();
-      start_dots<Element>(x, shared.q, half * kPanelSide, shared.stages[keys]);
+      int keys = shared.key_ring.take(key_state);
+      start_dots<Element>(x, shared.q, half * kPanelSide, shared.keys[keys]);
       wgmma_wait<0>(x);
-      release(keys);
+      shared.key_ring.release(keys);
       find_weights(0);
       round_weights();
 #pragma unroll 1
       for (int step = 1; step < walk.steps(); ++step) {
-        keys = take_stage();
+        keys = shared.key_ring.take(key_state);
         take_turn();
-        start_dots<Element>(x, shared.q, half * kPanelSide, shared.stages[keys]);
-        const int values = take_stage();
-        start_weighted_sum<Element>(sums, weights, shared.stages[values]);
+        start_dots<Element>(x, shared.q, half * kPanelSide, shared.keys[keys]);
+        const int values = shared.value_ring.take(value_state);
+        start_weighted_sum<Element>(sums, weights, shared.values[values]);
         pass_turn();
         wgmma_wait<1>(x);
-        release(keys);
+        shared.key_ring.release(keys);
         find_weights(step);
         wgmma_wait<0>(sums);
-        release(values);
+        shared.value_ring.release(values);
         round_weights();
         if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1)) {
           scale_rows(sums, {rescale[0], rescale[1]});
         }
       }
-      const int values = take_stage();
-      start_weighted_sum<Element>(sums, weights, shared.stages[values]);
+      const int values = shared.value_ring.take(value_state);
+      start_weighted_sum<Element>(sums, weights, shared.values[values]);
       wgmma_wait<0>(sums);
-      release(values);
+      shared.value_ring.release(values);
       return write_out(walk, softmax, sums);
     }
 
     __device__ bool write_out(const Walk<kKeys>& walk, const OnlineSoftmax& softmax,
-                              float (&sums)[kChannels / 2]) const {
+                              float (&sums)[kValueChannels / 2]) const {
       size_t heads[2];
       bool exists[2];
       float shares[2];
@@ -172,23 +211,11 @@ class ForwardBlock {
             softmax.finish(i, problem.lse, problem.sinks, exists[i], [&] { return heads[i]; });
       }
       scale_rows(sums, {shares[0], shares[1]});
-      return store_row<Element>(problem.out + heads[0] * 2 * kChannels, sums, 0, exists[0]) &
-             store_row<Element>(problem.out + heads[1] * 2 * kChannels, sums, 1, exists[1]);
+      return store_row<Element>(problem.out + heads[0] * 2 * kValueChannels, sums, 0, exists[0]) &
+             store_row<Element>(problem.out + heads[1] * 2 * kValueChannels, sums, 1, exists[1]);
     }
 
     __device__ uint32_t row(int i) const { return half * kPanelSide + accumulator_row(i); }
-
-    __device__ int take_stage() {
-      const int stage = ring.stage;
-      mbarrier_wait(shared_address(shared.full + stage), ring.phase);
-      fence_async_proxy();
-      ring.advance();
-      return stage;
-    }
-
-    __device__ void release(int stage) const {
-      mbarrier_arrive_as_warp(shared_address(shared.empty + stage));
-    }
 
     __device__ void take_turn() const {
       named_barrier_sync(kTurnBarrier + half, 2 * kWarpgroupThreads);

@@ -24,7 +24,7 @@ ffi::Error forward_handler(cudaStream_t stream, ffi::AnyBuffer q, ffi::AnyBuffer
   problem.sinks = data_or_null(sinks);
   problem.out = bytes(*out);
   problem.lse = lse->typed_data();
-  return launch_error("sparse_attention", operands.launch_as<ForwardBlock>(problem, 4, stream));
+  return launch_error("sparse_attention", operands.launch_as<ForwardBlock>(problem, 2, stream));
 }
 
 }  // namespace
