@@ -148,7 +148,7 @@ def train(model: LanguageModel, stage: Stage, data: Iterator[Batch]) -> History:
         return losses
 
     history, times, interval = [], [], math.ceil(stage.steps / 4)
-    for done in (progress := trange(1, stage.steps + 1, desc=stage.name, leave=False)):
+    for done in (progress := trange(1, stage.steps + 1, leave=False, disable=None)):
         batch = next(data)
         history.append(jax.tree.map(float, step(model, optimizer, batch)))
         times.append(time.perf_counter())
