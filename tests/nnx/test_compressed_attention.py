@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_dsa import QuantizedLatents
 from jax_dsa.nnx import PRESETS, CompressedAttention, Indexer, SharedKeys
 from tests.compatibility.compiling import quick_jit
 from tests.nnx.compressed_models import HIDDEN, model, outs, run, through
-from tests.support.layers import assert_close, build, compressed_loss, normal
+from tests.support.layers import assert_close, build, normal
 
 LONG, SHORT = 262, 37
 X = normal(1, 2 + SHORT + LONG + 1, HIDDEN)
@@ -28,17 +28,14 @@ def test_packed_and_padded_sequences_follow_the_equations(name):
     tiny = model(name)
     results = run(tiny.layers, POISONED, PACKED, with_loss=True)
     for span in SPANS:
-        entries = None
         for layer, result, steps in zip(tiny.layers, results, tiny.oracle(X[0, span]), strict=True):
             assert_close(result.out[0, span], steps.output)
-            entries = entries if steps.entries is None else steps.entries
             if layer.indexer:
                 group = layer.config.compression  # Entries of one token keep that token's column.
                 first = span.start if group == 1 else (span.start - 2) // group
                 expected = np.where(steps.selection < 0, -1, steps.selection + first)
                 assert_array_equal(result.indices[0, span], expected)
-                losses = compressed_loss(layer, X[0, span], entries, steps)
-                np.testing.assert_allclose(result.indexer_loss[0, span], losses, atol=3e-5)
+                assert_allclose(result.indexer_loss[0, span], steps.indexer_loss, atol=3e-5)
     assert not any(out[PACKED < 0].any() for out in outs(results))
 
 
@@ -102,21 +99,19 @@ def published_names(numbers, layers):
 def test_gradients_match_finite_differences_and_each_loss_trains_its_own(name, numbers):
     tiny, x = model(name), X[0, 2:24]
     layers = [tiny.layers[n] for n in numbers]
-    for weights in ((0.0, 1.0), (1.0, 0.0)):
-        found = dict(published_names(numbers, gradients(layers, *weights)))
-        for path, gradient in found.items():
-            assert np.isfinite(gradient).all() and gradient.any() == weights["indexer" in path], (
-                path
-            )
 
     def loss(path, step):
         steps = tiny.oracle(x, weights=tiny.weights | {path: tiny.weights[path] + step})
-        return sum((steps[n].output * x).sum() for n in numbers)
+        own = [steps[n].indexer_loss if "indexer" in path else steps[n].output * x for n in numbers]
+        return np.sum(own)
 
-    for path, gradient in found.items():
-        if gradient.any():
-            slope = (loss(path, 1e-8 * gradient) - loss(path, -1e-8 * gradient)) / 2e-8
-            assert slope == pytest.approx((gradient**2).sum(), rel=1e-3), path
+    for weights in ((0.0, 1.0), (1.0, 0.0)):
+        for path, gradient in published_names(numbers, gradients(layers, *weights)):
+            is_trained = weights["indexer" in path]
+            assert np.isfinite(gradient).all() and gradient.any() == is_trained, path
+            if is_trained:
+                slope = (loss(path, 1e-8 * gradient) - loss(path, -1e-8 * gradient)) / 2e-8
+                assert slope == pytest.approx((gradient**2).sum(), rel=1e-3), path
 
 
 def test_gradients_pass_straight_through_the_rounding():
@@ -134,13 +129,13 @@ def test_given_indices_and_the_dense_warm_up_replace_the_selection():
     tiny, x = model("v4"), X[:, :SHORT]
     every = np.broadcast_to(np.arange(10), (1, SHORT, 10))
     visible = np.where(every[0] < (np.arange(SHORT)[:, None] + 1) // 4, every[0], -1)
-    expected = tiny.oracle(x[0], {1: {"selection": visible}})[1].output
+    expected = tiny.oracle(x[0], {1: {"selection": visible}})[1]
     (given,), (dense,) = (
         run(tiny.layers[1:2], x, with_loss=True, **choice)
         for choice in ({"indices": every}, {"dense": True})
     )
-    assert_close([given.out[0], dense.out[0]], [expected] * 2)
-    assert_close(given.indexer_loss, dense.indexer_loss)
+    assert_close([given.out[0], dense.out[0]], [expected.output] * 2)
+    assert_close([given.indexer_loss[0], dense.indexer_loss[0]], [expected.indexer_loss] * 2, 1e-4)
     assert_array_equal(given.indices, every)
 
 

@@ -60,6 +60,17 @@ def test_later_steps_go_on_from_what_is_given():
         oracle.v4_layer(X[0], V4, weights, 0, given=given)
 
 
+def test_a_head_that_attends_to_its_sink_has_no_part_in_the_indexers_target():
+    def loss(sink, first_head):
+        weights = oracle.random_weights(V4)
+        weights["layers.1.attn.attn_sink"][0] = sink
+        weights["layers.1.attn.wq_b.weight"][: V4["head_dim"]] *= first_head
+        return oracle.v4_layer(X[0], V4, weights, 1).indexer_loss
+
+    np.testing.assert_allclose(loss(100, 1), loss(100, -1), atol=1e-12)
+    assert np.abs(loss(0, 1) - loss(0, -1)).max() > 0.1
+
+
 def test_later_indexers_select_among_the_candidates():
     steps = oracle.v41_stack(X, V41, oracle.random_weights(V41))
     for t, (blocks, chosen) in enumerate(zip(steps[3].candidates, steps[5].selection, strict=True)):

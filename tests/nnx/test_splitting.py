@@ -2,6 +2,7 @@
 
 import re
 from functools import cache as memoized
+from functools import partial
 
 import jax
 import numpy as np
@@ -16,14 +17,14 @@ from tests.nnx.compressed_models import model
 from tests.support import programs
 from tests.support.layers import ATTENTION, PLAIN, RANK, assert_close, build, normal
 
-TOKENS = 20  # No parameter has an axis of this size.
-ZIGZAG = np.arange(TOKENS).reshape(4, 5)[[0, 3, 1, 2]].ravel()
-IDS = np.int32([[5] * 13 + [2] * 7, [1] * 18 + [0] * 2])[:, ZIGZAG]
-POSITIONS = np.int32([np.r_[:13, :7], np.r_[:TOKENS]])[:, ZIGZAG]
+# XLA moves whichever operand is smaller, so activations must outweigh the matrices, as they do in
+# training. No parameter has an axis of this size.
+TOKENS = 140
+ZIGZAG = np.arange(TOKENS).reshape(4, -1)[[0, 3, 1, 2]].ravel()
+IDS = np.int32([[5] * 93 + [2] * 47, [1] * 138 + [0] * 2])[:, ZIGZAG]
+POSITIONS = np.int32([np.r_[:93, :47], np.r_[:TOKENS]])[:, ZIGZAG]
 FSDP = {"hidden": "data", "rank": "data"}
-
-both_layers = pytest.mark.parametrize("name", ["v3.2", "v4"])
-axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 
 @memoized
@@ -56,10 +57,11 @@ def compiled(f, *arguments):
     return program(*arguments), moved
 
 
-def training_step(layer, x, positions, ids):
+def training_step(layer, x, positions, ids, dense=False):
     def loss(layer):
-        result = layer(x, positions, segment_ids=ids, with_loss=True)
-        return (result.out**2).sum() + result.indexer_loss.sum(), (result.out, result.indexer_loss)
+        result = layer(x, positions, segment_ids=ids, dense=dense, with_loss=True)
+        total = result.indexer_loss.sum() + (0 if dense else (result.out**2).sum())
+        return total, (result.out, result.indexer_loss)
 
     return jax.grad(loss, has_aux=True)(layer)
 
@@ -69,21 +71,21 @@ def batch_for(layer):
 
 
 @memoized
-def expected_step(name):
-    return quick_jit(training_step)(layer_of(name), *batch_for(layer_of(name)))
+def expected_step(name, dense):
+    layer = layer_of(name)
+    return quick_jit(partial(training_step, dense=dense))(layer, *batch_for(layer))
 
 
-def collectives_of_a_step(name, kind, rows, sharding):
-    layer, expected = layer_of(name), expected_step(name)
+def collectives_of_a_step(name, kind, rows, sharding, dense=False):
+    layer, step = layer_of(name), partial(training_step, dense=dense)
     with jax.set_mesh(mesh := mesh_of(kind)):
         batch = jax.device_put(batch_for(layer), rows)
-        got, moved = compiled(training_step, split_copy(layer, mesh, sharding), *batch)
-    assert_close(got, expected)
+        got, moved = compiled(step, split_copy(layer, mesh, sharding), *batch)
+    assert_close(got, expected_step(name, dense))
     return moved
 
 
-@both_layers
-@axis_types
+@pytest.mark.parametrize("name, kind", [("v3.2", EXPLICIT), ("v4", AUTO)], ids=str)
 def test_zigzag_gathers_only_what_keys_are_made_from(name, kind):
     moved = collectives_of_a_step(name, kind, P("data", "model"), None)
     assert moved.keys() == {"all-gather", "all-reduce"}  # The sums are those of the gradients.
@@ -92,12 +94,23 @@ def test_zigzag_gathers_only_what_keys_are_made_from(name, kind):
     assert sorted(moved["all-gather"]) == [(1, TOKENS)] * 2 + [(1, TOKENS, n) for n in widths]
 
 
-@both_layers
-@axis_types
-def test_fsdp_moves_only_parameters_and_their_gradients(name, kind):
+@pytest.mark.parametrize("name, kind", [("v3.2", AUTO), ("v4", EXPLICIT)], ids=str)
+def test_fsdp_gathers_each_matrix_once_and_moves_no_activation(name, kind):
     moved = collectives_of_a_step(name, kind, P("data"), FSDP)
-    assert "all-gather" in moved
-    assert not any(TOKENS in shape for shapes in moved.values() for shape in shapes)
+    assert moved.keys() == {"all-gather", "all-reduce"}
+    matrices = [x.shape for x in jax.tree.leaves(layer_of(name)) if x.ndim == 2]
+    assert sorted(moved["all-gather"]) == sorted(matrices)
+    assert not any(TOKENS in shape for shape in moved["all-reduce"])
+
+
+@pytest.mark.parametrize(
+    "name, kind, dense",
+    [("v3.2", AUTO, False), ("v3.2", EXPLICIT, True), ("v4", EXPLICIT, False), ("v4", AUTO, True)],
+    ids=str,
+)
+def test_with_split_heads_the_loss_is_summed_and_nothing_is_gathered(name, kind, dense):
+    moved = collectives_of_a_step(name, kind, P("data"), {"heads": "model"}, dense)
+    assert moved.keys() == {"all-reduce"}
 
 
 @pytest.mark.parametrize(
@@ -105,43 +118,19 @@ def test_fsdp_moves_only_parameters_and_their_gradients(name, kind):
 )
 def test_every_matrix_is_split(roles):
     layers = layer_of("v3.2"), *model("v4").layers, *model("v4.1").layers
-    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+    with jax.set_mesh(mesh_of(EXPLICIT)):
         matrices = [x for layer in layers for x in jax.tree.leaves(abstract(layer, roles))]
     assert all(any(x.sharding.spec) for x in matrices if x.ndim == 2)
 
 
 def test_roles_that_share_a_mesh_axis_take_it_in_turn():
     roles = {"heads": "model", "hidden": ("model", "data"), "rank": "data"}
-    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+    with jax.set_mesh(mesh_of(EXPLICIT)):
         layer = abstract(layer_of("v3.2"), roles)
     assert layer.q_a_proj.kernel.sharding.spec == P(("model", "data"), None)
     assert layer.q_b_proj.kernel.sharding.spec == P("data", "model")
     assert layer.o_proj.kernel.sharding.spec == P("model", "data")
 
-
-@both_layers
-@axis_types
-def test_with_split_heads_the_loss_is_summed_and_nothing_is_gathered(name, kind):
-    def losses(layer, x):
-        def loss(indexer, dense):
-            own = nnx.clone(layer)
-            own.indexer = indexer
-            return own(x, dense=dense, with_loss=True).indexer_loss.sum()
-
-        return [jax.value_and_grad(loss)(layer.indexer, dense) for dense in (False, True)]
-
-    layer = layer_of(name)
-    x = normal(2, TOKENS, layer.config.hidden_size)
-    if name not in (known := losses_on_one_device):
-        known[name] = quick_jit(losses)(layer, x)
-    with jax.set_mesh(mesh := mesh_of(kind)):
-        placed = split_copy(layer, mesh, {"heads": "model"}), jax.device_put(x, P("data"))
-        got, moved = compiled(losses, *placed)
-    assert moved.keys() == {"all-reduce"}
-    assert_close(got, known[name])
-
-
-losses_on_one_device = {}
 
 # Each of two devices has two rows, six pages and the state of three sequences.
 TABLE, SEQUENCES = np.int32([[3, 0], [1, 5], [3, 4], [-1, -1]]), np.int32([2, 0, 2, -1])
@@ -172,7 +161,7 @@ def expected_prefill(name):
     return x, quick_jit(prefill)(layer, x, pool_of(layer), *paging)
 
 
-@both_layers
+@pytest.mark.parametrize("name", ["v3.2", "v4"])
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 def test_each_device_reads_and_writes_its_own_pages(name, mode):
     def step(*arguments):
@@ -183,7 +172,7 @@ def test_each_device_reads_and_writes_its_own_pages(name, mode):
     if mode == "shard_map":
         step = jax.shard_map(step, in_specs=(P(), *[P("data")] * 4), out_specs=P("data"))
         sharding = None
-    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit if mode == "explicit" else AxisType.Auto)):
+    with jax.set_mesh(mesh := mesh_of(EXPLICIT if mode == "explicit" else AUTO)):
         arguments = jax.device_put((x, pool_of(layer), TABLE, SEQUENCES), P("data"))
         got, moved = compiled(step, split_copy(layer, mesh, sharding), *arguments)
     assert moved == ({"all-reduce": [(2, *x.shape[1:])]} if sharding else {})

@@ -31,6 +31,7 @@ class Steps:
     index_keys: np.ndarray | None = None  # [N, index_head_dim]
     scores: np.ndarray | None = None  # [T, N], -inf where unseen or no candidate
     selection: np.ndarray | None = None  # [T, index_topk] entries, as `top_k` lists them
+    indexer_loss: np.ndarray | None = None  # [T], over the selection
     block_scores: np.ndarray | None = None  # [T, blocks], +inf for the newest block
     candidates: np.ndarray | None = None  # [T, candidate_topk_blocks] blocks, likewise
     unrounded: dict = field(default_factory=dict)  # the four rounded steps, just before rounding
@@ -221,13 +222,20 @@ class _Layer:
         """One softmax over the window, the selected entries and the sink, then the projection."""
         if self.given:
             raise ValueError(f"given names {sorted(self.given)}, which this layer does not make")
-        heads = np.zeros_like(queries)
+        heads, scores = np.zeros_like(queries), self.steps.scores
+        self.steps.indexer_loss = None if scores is None else np.zeros(len(queries))
         for t, q in enumerate(self.rope(queries)):
             kv = rows[max(0, t + 1 - self.settings["sliding_window"]) : t + 1]
             if self.ratio:
-                kv = np.concatenate([kv, entries[selection[t][selection[t] >= 0]]])
+                chosen = selection[t][selection[t] >= 0]
+                kv = np.concatenate([kv, entries[chosen]])
             logits = np.vstack([kv @ q.T / np.sqrt(q.shape[-1]), self.weights["attn_sink"]])
-            heads[t] = _softmax(logits)[:-1].T @ kv
+            weights = _softmax(logits)[:-1]
+            heads[t] = weights.T @ kv
+            if scores is not None and len(chosen):
+                target = weights[-len(chosen) :].sum(axis=1)
+                target /= target.sum()
+                self.steps.indexer_loss[t] = target @ np.log(target / _softmax(scores[t, chosen]))
         groups = self.settings["o_groups"]
         parts = np.split(self.rope(heads, -1).reshape(len(heads), -1), groups, axis=1)
         matrices = np.split(self.weights["wo_a.weight"], groups)

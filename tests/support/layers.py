@@ -153,24 +153,6 @@ def compressed(compressor, x, group, width, overlap=True):
     return _rms_norm(keys, compressor.norm)
 
 
-def compressed_loss(layer, x, entries, steps):
-    """The indexer's loss in a `CompressedAttention`, from the oracle's scores and selection."""
-    config, losses = layer.config, np.zeros(len(x))
-    q = _rms_norm(_times(x, layer.wq_a), layer.q_norm, config.norm_epsilon)
-    q = _times(q, layer.wq_b).reshape(len(x), config.heads, -1)
-    if config.version == "v4":
-        q /= np.sqrt((q * q).mean(-1, keepdims=True) + config.norm_epsilon)
-    q = rotated(q, np.arange(len(x)), config.rope)
-    for t, chosen in enumerate(steps.selection):
-        if len(chosen := chosen[chosen >= 0]):
-            keys = np.vstack([entries[chosen], steps.rows[: t + 1][-config.window :]])
-            logits = np.c_[q[t] @ keys.T / config.head_dim**0.5, layer.attn_sink[...]]
-            target = _softmax(logits)[:, : len(chosen)].sum(0)
-            target /= target.sum()
-            losses[t] = target @ np.log(target / _softmax(steps.scores[t, chosen]))
-    return losses
-
-
 def _times(x, linear):
     return x @ np.asarray(linear.kernel[...], np.float64)
 

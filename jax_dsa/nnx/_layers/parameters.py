@@ -76,7 +76,7 @@ class Parameters:
         self, inputs: int, outputs: int, roles: tuple[str, str | None], *, wide: bool = False
     ) -> nnx.Linear:
         """A projection with no bias. A `wide` one leaves its result in float32."""
-        splits_rank = "rank" in roles and (self.sharding or {}).get("rank")
+        whole = tuple(axis for axis, role in enumerate(roles) if self._is_gathered(role))
         return nnx.Linear(
             inputs,
             outputs,
@@ -85,7 +85,7 @@ class Parameters:
             param_dtype=self.param_dtype,
             kernel_init=self.kernel_init,
             preferred_element_type=jnp.float32 if wide else None,
-            dot_general=_DotWithWholeRank(roles.index("rank")) if splits_rank else _dot_by_itself,
+            dot_general=_DotAfterGathering(whole) if whole else _dot_by_itself,
             kernel_metadata=self.metadata(*roles),
             rngs=self.rngs,
         )
@@ -93,6 +93,17 @@ class Parameters:
     def norm[N: (RMSNorm, LayerNorm)](self, kind: type[N], width: int, epsilon: float) -> N:
         """Its parameters are float32 whatever `param_dtype` is, as the models keep them."""
         return kind(width, epsilon=epsilon, use_fast_variance=False, rngs=self.rngs)
+
+    def _is_gathered(self, role: str | None) -> bool:
+        """Whether this axis is split only to store it, as FSDP does.
+
+        A low-rank activation is normed, sliced and rotated, so it is never split. For a hidden axis
+        on the same mesh axes, XLA might otherwise move the activations and not the matrix.
+        """
+        if role not in ("hidden", "rank") or not self.sharding:
+            return False
+        own, ranks = (jax.tree.leaves(self.sharding.get(each)) for each in (role, "rank"))
+        return not set(own).isdisjoint(ranks)
 
 
 def _dot_by_itself(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
@@ -116,13 +127,13 @@ def _dot_by_itself(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: 
 
 
 @dataclass(frozen=True)
-class _DotWithWholeRank:
-    """A low-rank activation is normed, sliced and rotated, so only its matrices are split."""
+class _DotAfterGathering:
+    """Makes these axes of the kernel whole first."""
 
-    axis: int
+    axes: tuple[int, ...]
 
     def __call__(self, x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> Any:
-        kernel = gathered(kernel, self.axis)
+        kernel = gathered(kernel, *self.axes)
         options["out_sharding"] = product_sharding(x, kernel)
         return _dot_by_itself(x, kernel, *arguments, **options)
 
