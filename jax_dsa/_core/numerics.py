@@ -12,6 +12,11 @@ def relu(x: jax.Array) -> jax.Array:
     return jnp.where(x <= 0, 0, x)  # A fused maximum drops NaNs on CPU.
 
 
+def finite(x: jax.Array) -> jax.Array:
+    """Zeros in place of NaN and infinity, which a matmul would spread through a factor of 0."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
 def masked_softmax(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The softmax and log-sum-exp over the last axis: zeros and `-inf` where all is masked."""
     logits = jnp.where(mask, logits, -jnp.inf)

@@ -12,6 +12,7 @@ import jax_dsa
 from jax_dsa import Candidates, KeySet, PagedKeys
 from jax_dsa._ops.attention import windows_reference
 from jax_dsa._ops.indexer import reference, selection_reference
+from jax_dsa._ops.indexer_loss import reference as loss_reference
 from jax_dsa._ops.key_sets import reference as sets_reference
 from tests.ops.attention.test_attention import F32, assert_matches_dense, normal
 from tests.ops.indexer.test_candidates import expected_blocks_from
@@ -42,6 +43,10 @@ def key_sets(q, keys, **window):
     return jax_dsa.sparse_mla(q, [KeySet(keys, **window)], value_dim=4)
 
 
+def loss(q, keys, **window):
+    return jax_dsa.indexer_loss(q, keys, q[..., 0], q, keys[:, None], **window)
+
+
 @pytest.fixture
 def work_of(monkeypatch):
     """Counts the entries that a call multiplies or ranks, as it runs."""
@@ -55,7 +60,7 @@ def work_of(monkeypatch):
 
         return run
 
-    for module in (reference, windows_reference, sets_reference):
+    for module in (reference, windows_reference, sets_reference, loss_reference):
         monkeypatch.setattr(module, "einsum", counted(module.einsum))
     ranking = counted(selection_reference.best_columns)
     monkeypatch.setattr(selection_reference, "best_columns", ranking)
@@ -86,7 +91,8 @@ def test_a_wide_page_table_adds_no_work(work_of, op):
 
 
 @pytest.mark.parametrize(
-    ("op", "queries"), [(select, LENGTH), (select, 1), (scores, 1), (windows, LENGTH), (windows, 1)]
+    ("op", "queries"),
+    [(select, LENGTH), (windows, LENGTH), (select, 1), (scores, 1), (windows, 1), (loss, 1)],
 )
 def test_other_packed_sequences_add_no_work(work_of, op, queries):
     def work(sequences):

@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_dsa._core.chunks import Span, put
 from jax_dsa._core.dims import min_dim
-from jax_dsa._core.numerics import einsum
+from jax_dsa._core.numerics import einsum, finite
 from jax_dsa._formats.key_table import KeyTable
 from jax_dsa._formats.slots import Arrays
 from jax_dsa._formats.window_walk import Chunk, Stretch, Walk, chunk_sizes, part_size
@@ -47,7 +47,7 @@ def attention(
             logits = jnp.where(seen, einsum("bgthd,bgnd->bgthn", q, keys) * scale, -jnp.inf)
             new_top = lax.stop_gradient(jnp.maximum(top, logits.max(-1)))
             weights, decay = jnp.exp(logits - new_top[..., None]), jnp.exp(top - new_top)
-            sums = sums * decay[..., None] + einsum("bgthn,bgnv->bgthv", weights, _finite(values))
+            sums = sums * decay[..., None] + einsum("bgthn,bgnv->bgthv", weights, finite(values))
             sees_nan = (seen & _has_nan(values)[:, :, None, None]).any(-1, keepdims=True)
             return new_top, total * decay + weights.sum(-1), jnp.where(sees_nan, jnp.nan, sums)
 
@@ -95,13 +95,13 @@ def backward(
             d_weights = einsum("bgthv,bgnv->bgthn", d_out, values)
             d_dots = jnp.where(seen, scale * softmax * (kept * d_weights + d_common), 0)
             weights = jnp.where(seen & is_new, kept * softmax, 0)
-            d_keys = einsum("bgthn,bgthd->bngd", jnp.where(is_new, d_dots, 0), _finite(q))
-            d_values = einsum("bgthn,bgthv->bngv", weights, _finite(d_out))
+            d_keys = einsum("bgthn,bgthd->bngd", jnp.where(is_new, d_dots, 0), finite(q))
+            d_values = einsum("bgthn,bgthv->bngv", weights, finite(d_out))
             if table.values is None:
                 d_keys = d_keys.at[..., :value_dim].add(d_values)
             parts = {"d_keys": d_keys, "d_values": d_values}
             sums = {name: add_rows(total, key_rows, parts[name]) for name, total in sums.items()}
-            return d_q + einsum("bgthn,bgnd->bgthd", d_dots, _finite(keys)), sums
+            return d_q + einsum("bgthn,bgnd->bgthd", d_dots, finite(keys)), sums
 
         d_q, sums = _for_each_tile(
             walk, table, entries, chunk, add_tile, (jnp.zeros(q.shape, jnp.float32), carry[1])
@@ -144,10 +144,6 @@ def _tile(table: KeyTable, key_rows: jax.Array, value_dim: int) -> tuple[jax.Arr
 def _by_group(x: jax.Array) -> jax.Array:
     """Swaps the rows of `[b, rows, G, ...]` with the groups, which the matmuls take as a batch."""
     return x.swapaxes(1, 2)
-
-
-def _finite(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def _has_nan(vectors: jax.Array) -> jax.Array:

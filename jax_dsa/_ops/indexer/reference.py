@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_dsa._core.chunks import Span, add
 from jax_dsa._core.dims import max_dim, min_dim
-from jax_dsa._core.numerics import einsum, relu
+from jax_dsa._core.numerics import einsum, finite, relu
 from jax_dsa._formats.pages import PagedKeys, pages_of, stored
 from jax_dsa._formats.quantized import Quantized, factors, product_dtype
 from jax_dsa._formats.scores import ChunkScorer
@@ -130,7 +130,7 @@ def tile_gradients(
     dots, d_scores, visible = _dots(q, keys), d_scores[:, :, None], visible[:, :, None]
     slopes = weights.astype(jnp.float32)[..., None] * jnp.heaviside(dots, 0.0)
     d_dots = jnp.where(visible, d_scores * slopes, 0)
-    q, keys = (jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32) for x in (q, keys))
+    q, keys = (finite(x).astype(jnp.float32) for x in (q, keys))
     return {
         "d_q": jnp.einsum("bthn,bnd->bthd", d_dots, keys, precision="highest"),
         "d_keys": jnp.einsum("bthn,bthd->bnd", d_dots, q, precision="highest"),

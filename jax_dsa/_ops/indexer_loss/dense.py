@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jax_dsa._core.chunks import Span, chunk_sizes, for_each_span, put, take
 from jax_dsa._core.dims import Dim
+from jax_dsa._core.numerics import finite
 from jax_dsa._formats.slots import Arrays
 from jax_dsa.kernels.common.toolchain import require_triton
 
@@ -41,9 +42,9 @@ def gradients(
             [call[x] for x in ("index_q", "weights", "d_loss")], entries, queries
         )
         operands = {
-            "q": _finite(q),
+            "q": finite(q),
             "keys": keys,
-            "weights": _finite(weights),
+            "weights": finite(weights),
             "d_scores": kernels.slopes(**comparison, d_loss=d_loss),
             "starts": comparison["starts"],
             "first_entry": entries.start,
@@ -64,7 +65,7 @@ def gradients(
                     results[name] = put(results[name], part, entries, queries)
         return results
 
-    keys = _finite(call["index_keys"])
+    keys = finite(call["index_keys"])  # The slopes of those who see a NaN keep it.
     like = {"d_index_q": call["index_q"], "d_weights": call["weights"]}
     like["d_index_keys"] = keys.astype(jnp.float32)
     results = {name: jnp.zeros_like(like[name]) for name in wanted}
@@ -92,11 +93,6 @@ def _comparison(weigh: Weigh, call: dict[str, Any], entries: Span, queries: Span
 def _chunk_sizes(call: dict[str, Any], budget: int) -> tuple[Dim, Dim]:
     entries, queries, heads, channels = call["index_q"].shape
     return chunk_sizes(entries, queries, 8 * call["keys"].shape[1] + 4 * heads * channels, budget)
-
-
-def _finite(x: jax.Array) -> jax.Array:
-    """A matmul would spread NaN through a slope of 0. The slopes of those who see it keep it."""
-    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def _kernels() -> ModuleType:

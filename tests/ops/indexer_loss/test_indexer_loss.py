@@ -134,6 +134,14 @@ def test_dense(implementation, keys, has_lse, options):
     assert_matches_dense(operands, counts, **windows, **options, implementation=implementation)
 
 
+def test_dense_for_queries_that_go_singly():
+    operands = operands_of(5, 3000, jnp.float32, (64, 4), (64, 1, 4))
+    starts = np.random.default_rng(0).integers(-9, 3000, (2, 5))
+    windows = {"starts": starts, "ends": starts + 270}
+    counts = dense.counts_in(**windows, keys=3000)
+    assert_matches_dense(operands, counts, **windows, memory_budget=2 << 20)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("index", "attention", "dtype"),
