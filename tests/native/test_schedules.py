@@ -80,6 +80,24 @@ def test_the_largest_cluster_that_holds_its_rows(top_k, dtype, order):
         assert_exact(top_k, few_rows, 2048, order=order)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("rows", "columns"), [(4, 9001), (7, 32768), (16, 65536), (4, 250_001)])
+def test_threads_that_hold_fewer_or_more_scores(top_k, rows, columns, dtype):
+    scores = np.resize(every_kind(columns, dtype), (-(-len(KINDS) // rows), rows, columns))
+    for number, some in enumerate(scores):
+        assert_exact(top_k, some, 2048, order="index")
+        windows = inputs.windows(np.random.default_rng(number), rows, columns)
+        assert_exact(top_k, some, 100, order="score", **windows)
+
+
+@pytest.mark.parametrize("window", [{}, {"starts": [3]}, {"ends": [5000]}, {"ends": [0]}], ids=str)
+def test_a_row_that_is_split_over_clusters(top_k, window):
+    scores = inputs.scores("normal", (1, 2**20))
+    scores[:, ::2] = -np.inf
+    window = {name: np.int32(x) for name, x in window.items()}
+    assert_exact(top_k, scores, 4096, order="index", **window)
+
+
 def test_more_rows_than_multiprocessors(top_k):
     scores = np.tile(every_kind(17001, jnp.float32), (13, 1))
     windows = inputs.windows(np.random.default_rng(0), *scores.shape)

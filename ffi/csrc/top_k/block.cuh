@@ -96,7 +96,7 @@ struct Block {
     uint32_t finalists[32];
     uint4 broadcast_words;
     uint2 partials[2][kWarps];
-    uint32_t marks[kFilters ? 1 : kThreads];
+    alignas(8) uint32_t marks[kFilters ? 1 : 2 * kThreads];
     uint32_t finalist_count;
     uint32_t published_count;
   };

@@ -25,6 +25,11 @@ struct Limits {
   // The rest is read only for a kernel that starts early.
   int exclusive_bytes;  // With this much shared memory, a block has its multiprocessor to itself.
   int exclusive_clusters[kMaxClusterSize + 1];  // Of such blocks. By size, from 1 on.
+
+  // Whether so many clusters of a size from 2 on can all run at once.
+  bool holds(int64_t clusters, int64_t size) const {
+    return size <= kMaxClusterSize && clusters <= active_clusters[size];
+  }
 };
 
 template <auto kFunction, uint32_t kThreads, size_t kSharedBytes, bool kStartsEarly>

@@ -56,13 +56,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   const uint32_t k = problem.k;
 
   // Window
-  Span span = wait_for_window<Epilogue>(problem);
-  if (__builtin_expect(schedule.splits > 1, false)) {
-    // No share is below k, so that unused slots come only after all the real ones.
-    const uint32_t share = max(k, span.length / schedule.splits + 1);
-    const uint32_t skipped = min(blockIdx.z * share, span.length);
-    span = {span.start + skipped, min(share, span.length - skipped)};
-  }
+  const Span span = wait_for_window<Epilogue>(problem, schedule);
   const Window<Score> window = open_window<Score>(problem, span);
   const uint32_t blocks = span.length > Filter<Score, Block>::kPerChunk ? schedule.cluster_size : 1;
   if (blockIdx.y >= blocks) return;
@@ -90,9 +84,8 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   // Output
   if (blockIdx.y == 0) {
     if (problem.by_score && span.length > 1) sort_winners(block, min(span.length, k));
-    const int64_t result_row = blockIdx.x * schedule.splits + blockIdx.z;
-    write_results(block, problem, {result_row * k, span.length, k}, span, window);
-    if (epilogue.is_needed(may_have_lowest)) __syncthreads(), epilogue();
+    write_results(block, problem, {result_row() * k, span.length, k}, span, window);
+    if (schedule.splits == 1 && epilogue.is_needed(may_have_lowest)) __syncthreads(), epilogue();
   }
 #ifdef JAX_DSA_CLUSTERS
   if (blocks > 1) Cluster<Block>::wait();

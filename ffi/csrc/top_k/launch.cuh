@@ -15,9 +15,10 @@ struct Scratch {
   size_t bytes;
 };
 
-template <typename Score, uint32_t kThreads, template <typename> class Team, typename Epilogue>
+template <typename Score, uint32_t kThreads, template <typename> class Team, typename Epilogue,
+          uint32_t kPerThread = 16>
 using ResidentKernel =
-    Kernel<resident_kernel<Score, kThreads, Team, Epilogue>, kThreads,
+    Kernel<resident_kernel<Score, kThreads, Team, Epilogue, kPerThread>, kThreads,
            sizeof(ResidentShared<Block<kThreads, false>, Team>), Epilogue::kStartsEarly>;
 
 template <typename Score, uint32_t kThreads, typename Epilogue>
@@ -28,48 +29,82 @@ template <typename Score, typename Epilogue = NoEpilogue>
 class TopK {
   using Bits = typename Score::Bits;
   static constexpr int64_t kPerChunk = Filter<Score, Block<512>>::kPerChunk;
+  static constexpr int64_t kSplitBlocks = 8;  // More make clusters that fit the GPU badly.
+
+  template <uint32_t kPerThread>
+  using Clustered = ResidentKernel<Score, 512, ClusterTeam, Epilogue, kPerThread>;
 
  public:
   TopK(cudaStream_t stream, Scratch scratch, const Epilogue& epilogue = {})
       : stream(stream), scratch(scratch), epilogue(epilogue) {}
 
   cudaError_t launch(const Problem& problem) const {
-    // A row that starts within a 16-byte vector takes up room from the start of that vector.
-    const bool is_aligned = is_whole_vectors(problem, problem.columns);
-    const int64_t reach = int64_t{problem.columns} + (is_aligned ? 0 : Score::kPerVector - 1);
+    const int64_t reach = reach_of(problem.columns, is_whole_vectors(problem, problem.columns));
     if (reach <= 2048 && problem.k <= Block<128>::kMaxK) {
-      return launch<ResidentKernel<Score, 128, BlockTeam, Epilogue>>(problem, 1, 1, epilogue);
+      return launch<ResidentKernel<Score, 128, BlockTeam, Epilogue>>(problem, 1, 1);
     }
-    const int64_t blocks = (reach - 1) / 8192 + 1;
-    if (blocks <= 1)
-      return launch<ResidentKernel<Score, 512, BlockTeam, Epilogue>>(problem, 1, 1, epilogue);
+    const int64_t blocks = blocks_for<16>(reach);
+    if (blocks <= 1) return launch<ResidentKernel<Score, 512, BlockTeam, Epilogue>>(problem, 1, 1);
 
-    using Clustered = ResidentKernel<Score, 512, ClusterTeam, Epilogue>;
-    Limits limits;
-    JAX_DSA_TRY(Clustered::read_limits(limits));
-    if (blocks <= kMaxClusterSize && problem.rows <= limits.active_clusters[blocks]) {
-      return launch<Clustered>(problem, blocks, 1, epilogue);
+    // Threads hold fewer scores where many multiprocessors would be idle, and more where blocks
+    // would have to share one.
+    Limits limits, long_limits;
+    JAX_DSA_TRY(Clustered<16>::read_limits(limits));
+    JAX_DSA_TRY(Clustered<32>::read_limits(long_limits));
+    const int64_t all_blocks = problem.rows * blocks;
+    if (blocks <= 4 && 4 * all_blocks <= limits.multiprocessors &&
+        limits.holds(problem.rows, blocks_for<8>(reach))) {
+      return launch<Clustered<8>>(problem, blocks_for<8>(reach), 1);
+    }
+    const bool is_tight = blocks >= 8 && 8 * all_blocks > 7 * limits.multiprocessors;
+    if ((is_tight || blocks > kMaxClusterSize) &&
+        long_limits.holds(problem.rows, blocks_for<32>(reach))) {
+      return launch<Clustered<32>>(problem, blocks_for<32>(reach), 1);
+    }
+    if (limits.holds(problem.rows, blocks)) return launch<Clustered<16>>(problem, blocks, 1);
+
+    const int64_t splits = (blocks - 1) / kSplitBlocks + 1;
+    const int64_t split_blocks =
+        blocks_for<16>(reach_of(split_length(problem.columns, splits, problem.k),
+                                reach == problem.columns && !problem.starts));
+    if (blocks > 2 * kMaxClusterSize && all_blocks <= limits.multiprocessors &&
+        splits <= most_splits(problem) && limits.holds(problem.rows * splits, split_blocks)) {
+      return launch_splits<Clustered<16>>(problem, split_blocks, splits);
     }
     return filter(problem);
   }
 
  private:
+  // Scores that start within a 16-byte vector take up room from the start of that vector.
+  static int64_t reach_of(int64_t length, bool is_aligned) {
+    return length + (is_aligned ? 0 : Score::kPerVector - 1);
+  }
+
+  template <int kPerThread>
+  static int64_t blocks_for(int64_t reach) {
+    return (reach - 1) / (512 * kPerThread) + 1;
+  }
+
   cudaError_t filter(const Problem& problem) const {
-    using Whole = FilteringKernel<Score, 512, Epilogue>;
+    using Filtering = FilteringKernel<Score, 512, Epilogue>;
     Limits limits;
-    JAX_DSA_TRY(Whole::read_limits(limits));
+    JAX_DSA_TRY(Filtering::read_limits(limits));
     const uint32_t cluster_size = cluster_size_for(problem, limits);
     const uint32_t splits = splits_for(problem, limits, cluster_size);
-    if (splits == 1) return launch<Whole>(problem, cluster_size, 1, epilogue);
+    return splits == 1 ? launch<Filtering>(problem, cluster_size, 1)
+                       : launch_splits<Filtering>(problem, 1, splits);
+  }
 
-    // Each split of a row gets its own top k. Side by side, those make a short row with the same
-    // top k, in the same order.
+  // Each split of a row gets its own top k. Side by side, those make a short row with the same
+  // top k, in the same order.
+  template <typename Kernel>
+  cudaError_t launch_splits(const Problem& problem, uint32_t cluster_size, uint32_t splits) const {
     Problem split = problem, combine = problem;
     split.offsets = nullptr;
     split.by_score = split.has_wide_indices = false;
     split.indices = scratch.data;
     split.values = static_cast<int32_t*>(scratch.data) + problem.rows * splits * problem.k;
-    JAX_DSA_TRY((launch<FilteringKernel<Score, 512, NoEpilogue>>(split, 1, splits, NoEpilogue{})));
+    JAX_DSA_TRY(launch<Kernel>(split, cluster_size, splits));
     combine.scores = split.values;
     combine.labels = static_cast<int32_t*>(split.indices);
     combine.starts = combine.ends = nullptr;
@@ -77,12 +112,18 @@ class TopK {
     return TopK(stream, {}, epilogue).launch(combine);
   }
 
+  int64_t most_splits(const Problem& problem) const {
+    return scratch.bytes / (problem.rows * problem.k * (sizeof(int32_t) + sizeof(Bits)));
+  }
+
   // As many blocks a row as have a multiprocessor and a chunk each, and can all run at once.
+  // Clusters larger than pairs leave about a quarter of the multiprocessors out of reach.
   static uint32_t cluster_size_for(const Problem& problem, const Limits& limits) {
     if (problem.columns <= 2 * kPerChunk) return 1;
-    int64_t size = std::min({limits.multiprocessors / problem.rows,
-                             (problem.columns - 1) / kPerChunk + 1, int64_t{kMaxClusterSize}});
-    while (size > 1 && limits.active_clusters[size] < problem.rows) --size;
+    const int64_t fair = limits.multiprocessors / problem.rows;
+    int64_t size = std::min({fair > 2 ? fair * 3 / 4 : fair, (problem.columns - 1) / kPerChunk + 1,
+                             int64_t{kMaxClusterSize}});
+    while (size > 1 && !limits.holds(problem.rows, size)) --size;
     return std::max<int64_t>(size, 1);
   }
 
@@ -90,12 +131,11 @@ class TopK {
   uint32_t splits_for(const Problem& problem, const Limits& limits, uint32_t cluster_size) const {
     constexpr int64_t kChunksPerLaunch = 6;
     const int64_t chunks = problem.columns / kPerChunk;
-    const int64_t bytes_per_split = problem.rows * problem.k * (sizeof(int32_t) + sizeof(Bits));
     const auto chunks_in_turn = [&](int64_t splits) {
       return chunks / splits + kChunksPerLaunch + splits * problem.k / kPerChunk / cluster_size;
     };
     const int64_t most =
-        std::min<int64_t>(limits.multiprocessors / problem.rows, scratch.bytes / bytes_per_split);
+        std::min<int64_t>(limits.multiprocessors / problem.rows, most_splits(problem));
     int64_t best = 1, least = chunks / cluster_size;
     for (int64_t splits = 2; splits <= most; splits *= 2) {
       if (chunks_in_turn(splits) < least) best = splits, least = chunks_in_turn(splits);
@@ -108,13 +148,12 @@ class TopK {
            0;
   }
 
-  template <typename Kernel, typename KernelEpilogue>
-  cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t splits,
-                     const KernelEpilogue& kernel_epilogue) const {
+  template <typename Kernel>
+  cudaError_t launch(const Problem& problem, uint32_t cluster_size, uint32_t splits) const {
     const bool is_guarded = !is_whole_vectors(problem, problem.rows * problem.columns);
     const Schedule schedule = {cluster_size, splits, is_guarded};
     return Kernel::launch(dim3(problem.rows, cluster_size, splits), stream, problem, schedule,
-                          kernel_epilogue);
+                          epilogue);
   }
 
   cudaStream_t stream;

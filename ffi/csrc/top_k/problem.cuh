@@ -27,6 +27,13 @@ struct Schedule {
   bool is_guarded;        // The array's first or last 16-byte vector is not whole.
 };
 
+// Whole vectors, and no fewer than k scores, so that unused slots come only after all the real
+// ones.
+inline __host__ __device__ uint32_t split_length(uint32_t length, uint32_t splits, uint32_t k) {
+  const uint32_t fair = (length + splits - 1) / splits;
+  return ((fair > k ? fair : k) + 7) / 8 * 8;
+}
+
 // Keeps the compiler from starting any work on `x` before the loads above it are under way.
 inline __device__ uint32_t after_loads(uint32_t x) {
   asm volatile("" : "+r"(x));
@@ -57,16 +64,21 @@ inline __device__ void wait_for_inputs() {
   allow_dependent_launch();
 }
 
-// Returns the row's window once its scores are safe to read.
+// Returns the row's window, or this block's split of it, once its scores are safe to read.
 template <typename Epilogue>
-__device__ Span wait_for_window(const Problem& problem) {
+__device__ Span wait_for_window(const Problem& problem, const Schedule& schedule) {
   if (!Epilogue::kStartsEarly) wait_for_inputs();
   Span span = clipped_window(problem);
   if (Epilogue::kStartsEarly) {
     span = {after_loads(span.start), after_loads(span.length)};
     wait_for_inputs();
   }
-  return span;
+  if (__builtin_expect(schedule.splits == 1, true)) return span;
+  const uint32_t length = split_length(span.length, schedule.splits, problem.k);
+  const uint32_t skipped = min(blockIdx.z * length, span.length);
+  return {span.start + skipped, min(length, span.length - skipped)};
 }
+
+inline __device__ int64_t result_row() { return blockIdx.x * gridDim.z + blockIdx.z; }
 
 }  // namespace jax_dsa::top_k

@@ -1,20 +1,15 @@
-// Selects from a window that fits in the registers of a team of blocks, 16 scores a thread.
+// Selects from a window that fits in the registers of a team of blocks.
 
 #pragma once
 
-#include "top_k/team.cuh"
+#include "top_k/narrowing.cuh"
 
 namespace jax_dsa::top_k {
 
-// Where a block's winners go among the row's, and how many it has.
-struct OutputRange {
-  uint32_t first, count;
-};
-
-// Sets of a thread's scores are masks of 16 bits.
-template <typename Score, typename Block, typename Team>
+// Sets of a thread's scores are masks.
+template <typename Score, uint32_t kPerThread, typename Block, typename Team>
 class ResidentRow {
-  static constexpr uint32_t kPerThread = 16, kVectors = kPerThread / Score::kPerVector;
+  static constexpr uint32_t kVectors = kPerThread / Score::kPerVector;
   static constexpr uint32_t kStride = Block::kThreads * Score::kPerVector;
 
  public:
@@ -50,10 +45,12 @@ class ResidentRow {
     if (block.thread == 0) block.shared.finalist_count = 0;
     __syncthreads();
     uint32_t bins[kPerThread], winners = 0;
-    bin_by_value(bins, window.length() >= 16 * k);
+    bin_by_value(bins, k);
     for (uint32_t rank = k;;) {
 #pragma unroll
-      for (const uint32_t bin : bins) atomicAdd(&block.shared.histogram[bin], 1);
+      for (uint32_t i = 0; i < kPerThread; ++i) {
+        if (is_held(i)) atomicAdd(&block.shared.histogram[bins[i]], 1);
+      }
       const Threshold threshold = team.find_threshold(rank, earlier_winners);
       // -inf lands in the last bin, or in the first if the steps overflow.
       may_have_lowest |= threshold.bin == Team::kBins - 1 || threshold.bin == 0;
@@ -81,6 +78,11 @@ class ResidentRow {
     return base + block.thread * Score::kPerVector + vector * kStride + i % Score::kPerVector;
   }
 
+  // Whether any thread has a score there. Only long threads gain by asking.
+  __device__ bool is_held(uint32_t i) const {
+    return i < 16 || base + i / Score::kPerVector * kStride < window.end;
+  }
+
   __device__ bool is_inside(uint32_t i) const {
     return position(i) - window.begin < window.length();
   }
@@ -89,27 +91,10 @@ class ResidentRow {
     return Score::get(vectors[i / Score::kPerVector], i % Score::kPerVector);
   }
 
-  // The bins cut the probes' range and some more into equal steps. If few scores win, they cut its
-  // upper half, or its upper quarter if that is crowded. Any steps give the right answer, because a
-  // better score never gets a later bin. NaN saturates to the first.
-  __device__ void bin_by_value(uint32_t (&bins)[kPerThread], bool keeps_few) const {
-    const uint32_t key = Score::key(probe);
-    const bool is_finite = key > kLowestKey && key < Score::kNanKey - 1;
-    const auto value_of = [](uint32_t key) { return Score::value(Score::bits(key)); };
-    const float high = value_of(__reduce_max_sync(kAllLanes, is_finite ? key : kLowestKey));
-    const float low = value_of(__reduce_min_sync(kAllLanes, is_finite ? key : Score::kNanKey));
-    const auto is_top_crowded = [&] {
-      return __popc(__ballot_sync(kAllLanes, 4 * Score::value(probe) > 3 * high + low)) >= 7;
-    };
-    const float zoom = !keeps_few ? 0.6f : is_top_crowded() ? 1.8f : 0.9f;
-    const float slope = fminf(fmaxf(zoom * reciprocal(high - low), 1e-30f), 1e30f);
-    const float intercept = fmaf(high, slope, keeps_few ? 0.5f : 0.35f);
+  __device__ void bin_by_value(uint32_t (&bins)[kPerThread], uint32_t k) const {
+    const ValueBins<Score, Team::kBins> steps(probe, window.length(), k);
 #pragma unroll
-    for (uint32_t i = 0; i < kPerThread; ++i) {
-      const float depth = __saturatef(fmaf(Score::value(bits(i)), -slope, intercept));
-      // Denormals count in ones, so the product's bits are the bin.
-      bins[i] = __float_as_uint(depth * __uint_as_float(Team::kBins - 1));
-    }
+    for (uint32_t i = 0; i < kPerThread; ++i) bins[i] = steps.of(bits(i));
     if (window.begin > base || window.end < base + kLength) {
 #pragma unroll
       for (uint32_t i = 0; i < kPerThread; ++i) bins[i] = is_inside(i) ? bins[i] : Block::kBins;
@@ -117,10 +102,10 @@ class ResidentRow {
   }
 
   __device__ void bin_by_key(uint32_t (&bins)[kPerThread], uint32_t mask, Range keys) const {
-    const uint32_t shift = 32 - __clz((keys.high - keys.low) / Team::kBins);
+    const KeyBins<Team::kBins> steps(keys);
 #pragma unroll
     for (uint32_t i = 0; i < kPerThread; ++i) {
-      bins[i] = mask >> i & 1 ? (keys.high - Score::key(bits(i))) >> shift : Block::kBins;
+      bins[i] = mask >> i & 1 ? steps.of(Score::key(bits(i))) : Block::kBins;
     }
   }
 
@@ -160,13 +145,17 @@ class ResidentRow {
 
   __device__ uint32_t own_marks() const {
     __syncthreads();
-    if constexpr (kVectors == 2)
-      return reinterpret_cast<uint16_t*>(block.shared.marks)[block.thread];
-    const uint32_t nibbles = block.shared.marks[block.thread];
-    return __byte_perm(nibbles | nibbles >> 4, 0, 0x4420);
+    struct alignas(kVectors) Bytes {
+      uint8_t of_vector[kVectors];
+    };
+    uint32_t words[2] = {};
+    const Bytes own = reinterpret_cast<Bytes*>(block.shared.marks)[block.thread];
+    memcpy(words, &own, kVectors);
+    if constexpr (Score::kPerVector == 8) return words[0];
+    return __byte_perm(words[0] | words[0] >> 4, words[1] | words[1] >> 4, 0x6420);
   }
 
-  // Marks those of the last bin's scores that win. Four threads rank each.
+  // Marks those of the last bin's scores that win.
   __device__ void mark_finalists(uint32_t mask, Threshold threshold) {
     auto& shared = block.shared;
     while (mask) {
@@ -174,23 +163,13 @@ class ResidentRow {
       shared.spare[atomicInc(&shared.finalist_count, Block::kMaxFinalists)] = {window.key_at(at),
                                                                                at};
     }
-    __syncthreads();
-    const Candidate* finalists = team.share_finalists(threshold);
-    if (8 * block.warp >= threshold.count) return;
-    const uint32_t own = block.thread / 4;
-    const Candidate finalist = finalists[min(own, threshold.count - 1)];
-    uint32_t better = 0;
-#pragma unroll 4
-    for (uint32_t i = block.lane % 4; i < threshold.count; i += 4)
-      better += beats(finalists[i], finalist);
-    better += __shfl_xor_sync(kAllLanes, better, 1);
-    better += __shfl_xor_sync(kAllLanes, better, 2);
-    if (better >= threshold.rank || own >= threshold.count || block.lane % 4) return;
-    earlier_winners += finalist.position < base;
-    if (const uint32_t at = finalist.position - base; at < kLength) {
-      const uint32_t bit = at / Score::kPerVector * 8 + at % Score::kPerVector;
-      atomicOr(&shared.marks[bit / 32], 1u << bit % 32);
-    }
+    for_winning_finalists(block, team, threshold, [&](Candidate finalist) {
+      earlier_winners += finalist.position < base;
+      if (const uint32_t at = finalist.position - base; at < kLength) {
+        const uint32_t bit = at / Score::kPerVector * 8 + at % Score::kPerVector;
+        atomicOr(&shared.marks[bit / 32], 1u << bit % 32);
+      }
+    });
   }
 
   // The marks of those that win, when all of the last bin's scores tie.

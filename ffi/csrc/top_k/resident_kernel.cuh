@@ -14,12 +14,13 @@ struct ResidentShared {
   typename Team<Block>::Shared team;
 };
 
-template <typename Score, uint32_t kThreads, template <typename> class Team, typename Epilogue>
-__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+template <typename Score, uint32_t kThreads, template <typename> class Team, typename Epilogue,
+          uint32_t kPerThread>
+__global__ void __launch_bounds__(kThreads, kPerThread > 16 ? 1 : 1024 / kThreads)
     resident_kernel(const Problem problem, const Schedule schedule,
                     const __grid_constant__ Epilogue epilogue) {
   using Block = Block<kThreads, false>;
-  using Row = ResidentRow<Score, Block, Team<Block>>;
+  using Row = ResidentRow<Score, kPerThread, Block, Team<Block>>;
   auto& shared = shared_memory<ResidentShared<Block, Team>>();
   Block block(shared.block);
   Team<Block> team(block, shared.team);
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   const uint32_t k = problem.k;
 
   // Window
-  const Span span = wait_for_window<Epilogue>(problem);
+  const Span span = wait_for_window<Epilogue>(problem, schedule);
   const Window<Score> window = open_window<Score>(problem, span);
 
   // Winners
@@ -63,10 +64,9 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     }
     if (own.count > 1) sort_winners(block, own.count);
   }
-  const Slots slots = {int64_t{blockIdx.x} * k + own.first, own.count,
-                       span.length > k ? own.count : k};
+  const Slots slots = {result_row() * k + own.first, own.count, span.length > k ? own.count : k};
   write_results(block, problem, slots, span, window);
-  if (epilogue.is_needed(may_have_lowest)) {
+  if (schedule.splits == 1 && epilogue.is_needed(may_have_lowest)) {
     team.sync();
     if (team.member == 0) epilogue();
   }
