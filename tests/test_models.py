@@ -6,27 +6,20 @@ from benchmarks.models import MODELS, Attention, Indexer
 from docs import model_routes as steps
 from jax_dsa.nnx import PRESETS
 
-FEW_INDEX_HEADS = "qwen4-exp", "a.x-k2", "kolibri-1.1"
 GROUPED = "qwen4-exp", "kolibri-1.1"
 NARROW_LATENTS = ("a.x-k2",)
 
-# For each step: the route of its ops, and then the models that take another.
+# For each step: the routes of its ops, and then the models that take others.
 ROUTES = {
-    steps.prefill: (
-        "hopper_fused",
-        {
-            ("glm-5", "hy4", "mistral-large-4"): "hopper_prefill+cuda",
-            FEW_INDEX_HEADS: "triton+cuda",
-        },
-    ),
-    steps.decode: ("hopper_decode", {FEW_INDEX_HEADS: "triton+cuda"}),
-    steps.prefill_in_candidates: ("hopper_decode", {FEW_INDEX_HEADS: "triton+cuda"}),
-    steps.decode_in_candidates: ("hopper_decode", {FEW_INDEX_HEADS: "triton+cuda"}),
+    steps.prefill: ("hopper_fused", {}),
+    steps.decode: ("hopper_decode", {}),
+    steps.prefill_in_candidates: ("hopper_fused", {}),
+    steps.decode_in_candidates: ("hopper_decode", {}),
     steps.prefill_attention: ("hopper", {GROUPED: "hopper_unions", NARROW_LATENTS: "triton"}),
     steps.decode_attention: ("hopper", {GROUPED + NARROW_LATENTS: "triton"}),
     steps.attention_backward: ("hopper", {GROUPED: "hopper_unions", NARROW_LATENTS: "triton"}),
-    steps.sparse_loss: ("triton", {}),
-    steps.dense_loss: ("reference", {}),
+    steps.sparse_loss: ("hopper triton", {GROUPED + NARROW_LATENTS: "triton"}),
+    steps.dense_loss: ("hopper", {GROUPED + NARROW_LATENTS: "triton"}),
 }
 
 
@@ -37,7 +30,7 @@ def test_each_model_takes_its_fastest_route(step):
     needs_candidates = step in (steps.prefill_in_candidates, steps.decode_in_candidates)
     names = [n for n, x in MODELS.items() if x.indexer.candidate_blocks or not needs_candidates]
     taken = {name: set(steps.routes(step, MODELS[name])) for name in names}
-    assert taken == {name: {others.get(name, usual)} for name in names}
+    assert taken == {name: set(others.get(name, usual).split()) for name in names}
 
 
 @pytest.mark.parametrize("name", PRESETS)

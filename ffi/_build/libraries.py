@@ -78,6 +78,7 @@ LIBRARIES = (
         "indexer_prefill",
         jax_dsa_indexer_scores_v1="JaxDsaIndexerScoresV1",
         jax_dsa_indexer_top_k_v1="JaxDsaIndexerTopKV1",
+        jax_dsa_indexer_top_k_v2="JaxDsaIndexerTopKV2",
     ),
     _for_hopper("indexer_loss", jax_dsa_loss_target_v1="JaxDsaLossTargetV1"),
     _for_hopper("attention_forward", jax_dsa_sparse_mla_v1="JaxDsaSparseMlaV1"),

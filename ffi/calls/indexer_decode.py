@@ -17,30 +17,23 @@ from jax_dsa.ffi._build.load import load
 from jax_dsa.ffi.calls import top_k
 from jax_dsa.ffi.calls.operands import or_empty
 
-_DECODE_QUERIES = 8  # More than these repay a scorer that keeps them and shares the keys.
-_RUN = 8  # The fewest neighbouring keys that the kernel copies at once.
+DECODE_QUERIES = 8  # More than these repay a scorer that keeps them and shares the keys.
+RUN = 8  # The fewest neighbouring keys that the kernel copies at once.
 
 
 def refusal(*, q: Any, keys: Any, candidates: Candidates | None, **_: Any) -> str | None:
     """A decode step (up to 8 queries for each sequence), or candidates with no origins. FP8 or FP4
-    with 32 or 64 heads of 128 channels, but not FP4 queries on FP8 keys. Pages and blocks of a
+    with up to 64 heads of 128 channels, but not FP4 queries on FP8 keys. Pages and blocks of a
     power of two from 8, or a static multiple of 8 dense keys.
     """
-    vectors, (entries, rows, heads, channels) = stored(keys), q.shape
-    if not candidates and (is_symbolic_dim(rows) or rows > _DECODE_QUERIES):
-        return f"a decode step has at most {_DECODE_QUERIES} queries, got {rows}"
-    if candidates and candidates.origins is not None:
-        return "it copies aligned runs of keys, so candidates must have no origins"
-    if not all(isinstance(x, Quantized) for x in (q, vectors)) or is_fp4(q) > is_fp4(vectors):
-        return "it takes quantized queries, and keys that are no wider"
-    if heads not in (32, 64) or channels != 128:
-        return f"q must have 32 or 64 heads of 128 channels, got {heads} of {channels}"
+    vectors, (entries, rows, *_head) = stored(keys), q.shape
+    if not candidates and (is_symbolic_dim(rows) or rows > DECODE_QUERIES):
+        return f"a decode step has at most {DECODE_QUERIES} queries, got {rows}"
+    if reason := unfit_vectors(q, vectors) or unfit_runs(keys, candidates):
+        return reason
     groups, group_size, _channels = vectors.shape
-    if vectors is keys and (is_symbolic_dim(group_size) or group_size % _RUN):
-        return f"keys without pages must be a static multiple of {_RUN}, got {group_size}"
-    sizes = _RUN if vectors is keys else group_size, candidates.block_size if candidates else _RUN
-    if not all(map(_is_whole_runs, sizes)):
-        return f"pages and blocks must be powers of two from {_RUN}, got {sizes}"
+    if vectors is keys and (is_symbolic_dim(group_size) or group_size % RUN):
+        return f"keys without pages must be a static multiple of {RUN}, got {group_size}"
     return too_many(
         queries=entries * rows,
         keys=groups * group_size,
@@ -50,6 +43,25 @@ def refusal(*, q: Any, keys: Any, candidates: Candidates | None, **_: Any) -> st
 
 
 best_keys_refusal = first_of(refusal, top_k.refusal)
+
+
+def unfit_vectors(q: Any, vectors: Any) -> str | None:
+    if not all(isinstance(x, Quantized) for x in (q, vectors)) or is_fp4(q) > is_fp4(vectors):
+        return "it takes quantized queries, and keys that are no wider"
+    heads, channels = q.shape[2:]
+    if is_symbolic_dim(heads) or heads > 64 or channels != 128:
+        return f"q must have up to 64 heads of 128 channels, got {heads} of {channels}"
+    return None
+
+
+def unfit_runs(keys: Any, candidates: Candidates | None) -> str | None:
+    if candidates and candidates.origins is not None:
+        return "it copies aligned runs of keys, so candidates must have no origins"
+    page_size = keys.pool.shape[1] if isinstance(keys, PagedKeys) else RUN
+    sizes = page_size, candidates.block_size if candidates else RUN
+    if not all(map(_is_whole_runs, sizes)):
+        return f"pages and blocks must be powers of two from {RUN}, got {sizes}"
+    return None
 
 
 def best_keys(
@@ -73,7 +85,7 @@ def chunk_scorer(keys: Any, rows: dict[str, Any], budget: int) -> ChunkScorer:
 
 
 def _is_whole_runs(size: Dim) -> bool:
-    return not is_symbolic_dim(size) and size.bit_count() == 1 and size >= _RUN
+    return not is_symbolic_dim(size) and size.bit_count() == 1 and size >= RUN
 
 
 def _score(keys: Any, entries: Span, **rows: Any) -> jax.Array:

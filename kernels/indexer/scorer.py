@@ -47,13 +47,6 @@ def chunk_scorer(keys: Any, rows: dict[str, Any], budget: int) -> ChunkScorer:
     return ChunkScorer(score, row_bytes, budget - held)
 
 
-def streaming_chunk_scorer(keys: Any, rows: dict[str, Any], budget: int) -> ChunkScorer:
-    """`chunk_scorer` with no unpacked copy, for the queries that one cannot serve."""
-    heads, channels = rows["q"].shape[2:]
-    row_bytes = 4 * keys.shape[1] + heads * channels
-    return ChunkScorer(partial(_streamed, keys, False), row_bytes, budget)
-
-
 def _scorer(
     keys: Any, rows: dict[str, Any], budget: int, fill_outside: bool
 ) -> tuple[Callable[..., jax.Array], int]:

@@ -32,8 +32,9 @@ def _handler(source, function, binding):
     for name in _declared(re.search(rf"ffi::\w+ {function}\(([^)]*)\)", source)[1]):
         if name == "inputs":  # The indexer's handlers take their common operands as one struct.
             names += _declared(re.search(r"struct Inputs \{([^(]*);", source)[1])
-        elif name not in ("stream", "device", "pool"):
+        else:
             names.append(name)
+    names = [name for name in names if name not in ("stream", "device", "pool")]
     first_attribute = len(names) - len(attributes)
     first_result = first_attribute - binding.count(".Ret<")
     assert names[first_attribute:] == attributes

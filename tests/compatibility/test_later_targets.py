@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import jax_dsa
+from jax_dsa._formats.rotation import Rotation
+from jax_dsa._ops.expanded_mla.api import expanded_mla
 from jax_dsa._ops.indexer_loss.routes import SLOT_ATTENTION, WINDOW_LSE
 from tests.compatibility import custom_calls
 from tests.compatibility.handlers import Handler, handlers_of
@@ -19,6 +21,7 @@ from tests.support import dense, programs
 
 BACKWARD = "q kv indices lengths d_out lse kept d_common"
 GROUPED = "q keys values indices starts ends page_table"
+EXPANDED = "q table q_tails key_tails indices starts ends"
 KEY_SET = "values_{0} scales_{0} page_table_{0} indices_{0} starts_{0} ends_{0}"
 # For each stored export: its targets' operands, results and attributes.
 FORMATS = {
@@ -47,6 +50,21 @@ FORMATS = {
         ),
     },
     "loss": {"jax_dsa_loss_target_v1": ("q keys corner indices starts ends lse", "out", "scale")},
+    "expanded": {
+        "jax_dsa_expanded_mla_v1": (EXPANDED, "out lse scratch", "scale"),
+        "jax_dsa_expanded_mla_backward_v1": (
+            f"{EXPANDED} d_out shift bias",
+            "d_q d_table d_key_tails scratch",
+            "scale",
+        ),
+    },
+    "fused": {
+        "jax_dsa_indexer_top_k_v2": (
+            "q q_scales weights keys key_scales page_table starts ends offsets blocks first_entry",
+            "scores indices scratch",
+            "block_size",
+        ),
+    },
 }
 TARGETS = {target: names for some in FORMATS.values() for target, names in some.items()}
 
@@ -102,7 +120,42 @@ def weigh_keys(q, keys, implementation):
     return lse, SLOT_ATTENTION(operands | lse | {"indices": indices}, **options)
 
 
+def attend_expanded(q, latents, up, implementation):
+    rows = jnp.arange(len(q))
+    angles = rows[:, None] * 0.9 ** jnp.arange(32)
+    rotation = Rotation(jnp.cos(angles), jnp.sin(angles), is_interleaved=True)
+
+    def attend(q, latents, up, **seen):
+        options = {"scale": 0.07, "implementation": implementation}
+        return expanded_mla(q, latents, up / 8, rotation, **seen, **options)[0]
+
+    chosen = {"indices": (jnp.arange(64) + 7 * rows[:, None]) % 620}
+    windows = {"indices": None, "starts": rows - 90, "ends": rows + 1}
+    passes = (jax.vjp(partial(attend, **seen), q, latents, up) for seen in (chosen, windows))
+    return [(out, pull_back(out)) for out, pull_back in passes]
+
+
+def select_fused(q, keys, weights, implementation):
+    """Only the scores, in order, since keys that all but tie may change places."""
+    rows = jnp.arange(len(q))
+    blocks = 3 * jnp.arange(20) + rows[:, None] % 3
+    options = {"starts": rows % 50, "ends": 300 + rows % 99, "implementation": implementation}
+
+    def select(quantize, candidates):
+        pool = quantize(keys.reshape(8, 64, 128))
+        operands = quantize(q), jax_dsa.PagedKeys(pool, 7 - jnp.arange(8)), weights
+        return jnp.sort(jax_dsa.indexer_top_k(*operands, 16, candidates=candidates, **options)[0])
+
+    return [
+        select(quantize, candidates)
+        for quantize in (jax_dsa.quantize_fp8, jax_dsa.quantize_fp4)
+        for candidates in (None, jax_dsa.Candidates(blocks, 8, is_sorted=True))
+    ]
+
+
 CALLS = {
+    "expanded": (attend_expanded, [(600, 32, 192), (600, 128), (64, 32, 256)]),
+    "fused": (select_fused, [(1024, 12, 128), (512, 128), (1024, 12)]),
     "few_heads": (attend_both_ways, [(2048, 8, 576), (1500, 576), (8,)]),
     "grouped": (attend_in_groups, [(600, 32, 64), (600, 8, 64), (600, 8, 64), (32,)]),
     "key_sets": (attend_to_sets, [(2, 8, 576), (3, 64, 576), (8,)]),

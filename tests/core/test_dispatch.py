@@ -81,9 +81,10 @@ def test_the_cpu_gets_the_reference():
     [
         (4096, 64, 2048, {FUSED}),
         (4096, 32, 512, {FUSED}),
-        (4096, 32, 513, {SCORER, TOP_K}),
+        (4096, 12, 2048, {FUSED}),
+        (4096, 32, 2049, {SCORER, TOP_K}),
         (100, 64, 2048, {SCORER, TOP_K}),
-        (4096, 16, 512, {TRITON_TARGET, TOP_K}),
+        (4096, 80, 512, {TRITON_TARGET, TOP_K}),
         (4096, 64, 5000, set()),
     ],
 )
@@ -99,7 +100,7 @@ def test_a_gpu_gets_the_fastest_kernels_that_take_the_call(queries, heads, k, ex
 def test_a_missing_package_warns_once_and_names_the_cure(without_triton):
     with pytest.warns(RuntimeWarning, match=r"slower.*pip install '\.\[cuda\]'") as caught:
         for queries in (8, 16):
-            assert not gpu_targets(jax_dsa.indexer_scores, *indexer_shapes(queries, 16))
+            assert not gpu_targets(jax_dsa.indexer_scores, *indexer_shapes(queries, 80))
     assert len(caught) == 1
 
 
@@ -112,7 +113,7 @@ def test_versions_that_fail_count_as_not_installed(with_a_broken_triton):
     cause = r"fail with jax .*triton 3.*a version that does not fit.*pip install '\.\[cuda\]'"
     with pytest.warns(RuntimeWarning, match=cause) as caught:
         for queries in (8, 16):
-            assert not gpu_targets(jax_dsa.indexer_scores, *indexer_shapes(queries, 16))
+            assert not gpu_targets(jax_dsa.indexer_scores, *indexer_shapes(queries, 80))
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match=cause):
         gpu_targets(partial(jax_dsa.top_k, k=8, implementation="triton"), SCORES)
@@ -138,15 +139,15 @@ def test_a_named_implementation_raises_on_another_platform():
 def test_a_named_implementation_raises_past_its_limits():
     with pytest.raises(ValueError, match=r"k must be at most 4096.*got 5000"):
         gpu_targets(partial(jax_dsa.top_k, k=5000, implementation="native"), SCORES)
-    with pytest.raises(ValueError, match=r"32 or 64 heads of 128 channels, got 16 of 128"):
+    with pytest.raises(ValueError, match=r"up to 64 heads of 128 channels, got 80 of 128"):
         scores = partial(jax_dsa.indexer_scores, implementation="native")
-        gpu_targets(scores, *indexer_shapes(8, 16))
+        gpu_targets(scores, *indexer_shapes(8, 80))
 
 
 def test_a_named_implementation_gives_the_reason_of_each_of_its_routes():
     select = partial(jax_dsa.indexer_top_k, k=8, implementation="native")
     reasons = (
-        r"Not hopper_decode: .*got 64\. Not hopper_fused: .*Not triton\+cuda: .*got 200 of 128$"
+        r"Not hopper_fused: .*Not hopper_decode: .*got 64\. .*Not triton\+cuda: .*got 200 of 128$"
     )
     with pytest.raises(ValueError, match=reasons):
         gpu_targets(select, *indexer_shapes(64, 200))
@@ -154,12 +155,12 @@ def test_a_named_implementation_gives_the_reason_of_each_of_its_routes():
 
 def test_the_log_says_which_route_a_call_took_and_why(caplog, new_process):
     with caplog.at_level("DEBUG", "jax_dsa"):
-        gpu_targets(partial(jax_dsa.indexer_top_k, k=2048), *indexer_shapes(4096, 32))
+        gpu_targets(partial(jax_dsa.indexer_top_k, k=4096), *indexer_shapes(4096, 32))
     assert caplog.messages == [
         "indexer_top_k on cuda (compute capability 9.0): implementation native, "
         "route hopper_prefill+cuda. "
-        "Not hopper_decode: a decode step has at most 8 queries, got 4096. "
-        "Not hopper_fused: with 32 heads, shared memory holds k up to 512, got 2048"
+        "Not hopper_fused: k must be at most 2048, got 4096. "
+        "Not hopper_decode: a decode step has at most 8 queries, got 4096"
     ]
 
 

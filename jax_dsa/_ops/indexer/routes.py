@@ -42,8 +42,8 @@ TOP_K = RowOp(
     "indexer_top_k",
     signature({"scores": ("t k", jnp.float32), "indices": ("t k", jnp.int32)}, offsets="t"),
     [
+        Route("hopper_fused", "native", HOPPER, fused.best_keys, prefill.best_keys_refusal),
         Route("hopper_decode", "native", HOPPER, decode.best_keys, decode.best_keys_refusal),
-        Route("hopper_fused", "native", HOPPER, fused.best_keys, fused.refusal),
         keys_in_turns("hopper_prefill+cuda", HOPPER, _PREFILL, top_k.CUDA),
         keys_in_turns("triton+cuda", NVIDIA, _TRITON, top_k.CUDA),
         keys_in_turns("triton", NVIDIA, _TRITON, top_k.TRITON),

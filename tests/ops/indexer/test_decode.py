@@ -1,4 +1,4 @@
-"""The Hopper decode kernels, on the shapes that they take: 32 or 64 heads of 128 channels."""
+"""The Hopper decode kernels, on the shapes that they take: up to 64 heads of 128 channels."""
 
 from functools import partial
 
@@ -48,9 +48,9 @@ def random_operands(rows, keys, heads, formats):
     [
         (1, 1, 64, 20_032, 64, jnp.float32),
         (3, 4, 64, 1024, 256, jnp.bfloat16),
-        (5, 7, 32, 1000, 8, jnp.float16),
+        (5, 7, 12, 1000, 8, jnp.float16),
         (300, 1, 32, 208, 16, jnp.float32),
-        (4, 2, 32, 1000, None, jnp.float32),
+        (4, 2, 40, 1000, None, jnp.float32),
     ],
 )
 def test_selects_exactly(formats, sequences, queries, heads, length, page_size, weight_dtype):
@@ -120,7 +120,9 @@ def test_chunks_read_their_own_keys(page_size):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize(("formats", "heads"), [*zip(FORMATS, (64, 32, 64), strict=True)], ids=str)
+@pytest.mark.parametrize(
+    ("formats", "heads"), [*zip(FORMATS * 2, (64, 32, 64, 4, 12, 16), strict=True)], ids=str
+)
 def test_scores_have_the_bits_of_triton(formats, heads):
     """Enough keys for a block to take several segments. Some FP4 vectors do not fit FP8."""
     q, keys, weights = random_operands((2, 2), (1, 4096), heads, formats)

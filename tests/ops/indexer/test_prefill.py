@@ -9,14 +9,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jax_dsa
-from jax_dsa import Quantized, quantize_fp8
+from jax_dsa import Candidates, Quantized, quantize_fp4, quantize_fp8
 from jax_dsa._core.gpu import multiprocessors
 from tests.support import inputs, oracle, paging, programs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
-models = pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 512)])
+models = pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 2048), (32, 512), (12, 512)])
 
-FUSED = "jax_dsa_indexer_top_k_v1"
+FUSED = {"jax_dsa_indexer_top_k_v1", "jax_dsa_indexer_top_k_v2"}
 KEYS = 6001
 triton_scores = jax.jit(partial(jax_dsa.indexer_scores, implementation="triton"))
 native_scores = jax.jit(partial(jax_dsa.indexer_scores, implementation="native"))
@@ -24,14 +24,16 @@ native_scores = jax.jit(partial(jax_dsa.indexer_scores, implementation="native")
 
 def full_rows(heads):
     """Two entries of queries that just about fill the GPU, with a ragged last task."""
-    return 2, multiprocessors() // 2 * (256 // heads) - 1
+    return 2, multiprocessors() // 2 * (4 if heads > 32 else 8) - 1
 
 
-def random_operands(rows, keys, heads):
+def random_operands(rows, keys, heads, formats=(quantize_fp8, quantize_fp8)):
     rng = np.random.default_rng(0)
     q, keys = (
-        jax.tree.map(np.array, jax.jit(quantize_fp8)(rng.standard_normal(shape, np.float32)))
-        for shape in [(*rows, heads, 128), (rows[0], keys, 128)]
+        jax.tree.map(np.array, jax.jit(quantize)(rng.standard_normal(shape, np.float32)))
+        for quantize, shape in zip(
+            formats, [(*rows, heads, 128), (rows[0], keys, 128)], strict=True
+        )
     )
     return q, keys, rng.standard_normal((*rows, heads), np.float32)
 
@@ -40,7 +42,7 @@ def fused(k, operands, **options):
     static = {name: options.pop(name) for name in ("order", "memory_budget") if name in options}
     select = jax.jit(lambda *x, **rest: jax_dsa.indexer_top_k(*x, k, **static, **rest))
     lowered = select.lower(*operands, **options)
-    assert FUSED in programs.kernel_targets(lowered.as_text())
+    assert FUSED & programs.kernel_targets(lowered.as_text())
     return lowered.compile()(*operands, **options)
 
 
@@ -53,11 +55,12 @@ def test_scores_have_the_bits_of_triton(heads, k):
     rows = full_rows(heads)
     operands = random_operands(rows, KEYS, heads)
     operands[1].values[0, 70, 3], operands[1].scales[1, -1] = np.nan, np.nan
+    operands[2][0, 20:40] *= np.float32(2**-126)  # Halving these weights would round them.
     window = inputs.windows(np.random.default_rng(1), rows, KEYS)
     assert_same_bits(native_scores(*operands, **window), triton_scores(*operands, **window))
 
 
-@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("heads", [4, 20, 64])
 @pytest.mark.parametrize(("rows", "keys"), [(1, 1), (7, 63), (9, 129), (33, 1000)])
 def test_scores_are_exact(heads, rows, keys):
     operands = inputs.exact_indexer((2, rows), (2, keys), heads, 128)
@@ -118,14 +121,78 @@ def test_few_queries_are_scored_in_chunks(is_paged):
     paging.assert_selects(select, (q, keys, weights), 99, order="index", **window)
 
 
-def test_fp4_is_fused_where_its_scales_allow_and_exact_elsewhere():
-    rows, rng = full_rows(32), np.random.default_rng(0)
-    q, keys, weights = inputs.exact_indexer(rows, (2, 1500), 32, 128, ("fp4", "fp4"))
-    q.scales.view(np.uint8)[0, ::7, 3, 1] = 90
+def assert_agrees_with_triton(k, operands, **options):
+    """`options` may hold a memory budget, which only the fused call gets."""
+    dynamic = {name: x for name, x in options.items() if name != "memory_budget"}
+    select = jax.jit(partial(jax_dsa.indexer_top_k, k=k, implementation="triton"))
+    oracle.assert_same_selection(fused(k, operands, **options), select(*operands, **dynamic))
+
+
+def with_misfits(q, keys):
+    """A few queries, and one key of the second entry, get scales that FP8 cannot span."""
+    if q.values.dtype == np.uint8:
+        q.scales.view(np.uint8)[0, ::7, 3, 1] = 90
     keys.scales.view(np.uint8)[1, 700, 2] = 90
-    options = inputs.windows(rng, rows, 1500)
-    expected = oracle.top_k(triton_scores(q, keys, weights, **options), 64, **options)
-    oracle.assert_same_selection(fused(64, (q, keys, weights), order="score", **options), expected)
+    return q, keys
+
+
+def random_candidates(rows, keys, count, size):
+    """Rows of any length, whose blocks may lie past the keys. Neighbours share about half."""
+    rng = np.random.default_rng(2)
+    merit = rng.random(keys // size + 3) + rng.random((*rows, keys // size + 3))
+    blocks = np.sort(np.argsort(merit)[..., :count]).astype(np.int32)
+    lengths = rng.integers(0, 3 * count, (*rows, 1))
+    return Candidates(np.where(np.arange(count) < lengths, blocks, -1), size, is_sorted=True)
+
+
+@pytest.mark.parametrize(
+    ("heads", "k", "quantize_q", "page_size"),
+    [
+        (64, 2048, quantize_fp4, None),
+        (32, 512, quantize_fp4, 16),
+        (32, 64, quantize_fp8, None),
+        (12, 700, quantize_fp4, 128),
+    ],
+)
+def test_fp4_keys_give_the_choice_of_triton_with_or_without_misfits(
+    heads, k, quantize_q, page_size
+):
+    rows, count = full_rows(heads), 47 * 128 if page_size else KEYS
+    q, keys, weights = random_operands(rows, count, heads, (quantize_q, quantize_fp4))
+    q, keys = with_misfits(q, keys)
+    keys = paging.paged(keys, page_size, absent=0.01) if page_size else keys
+    rng = np.random.default_rng(0)
+    options = inputs.windows(rng, rows, count) | {"offsets": rng.integers(-9, 9, rows, np.int32)}
+    assert_agrees_with_triton(k, (q, keys, weights), **options)
+
+
+@pytest.mark.parametrize(
+    ("heads", "k", "quantize", "page_size", "block_size", "budget"),
+    [
+        (32, 512, quantize_fp8, None, 8, None),
+        (32, 512, quantize_fp4, None, 8, 4 << 20),
+        (64, 2048, quantize_fp8, 16, 32, 4 << 20),
+        (12, 100, quantize_fp4, 64, 16, None),
+    ],
+)
+def test_neighbours_share_their_candidates(heads, k, quantize, page_size, block_size, budget):
+    rows, count = full_rows(heads), 47 * 128 if page_size else KEYS
+    q, keys, weights = random_operands(rows, count, heads, (quantize, quantize))
+    q, keys = with_misfits(q, keys) if quantize is quantize_fp4 else (q, keys)
+    keys = paging.paged(keys, page_size, absent=0.01) if page_size else keys
+    options = inputs.windows(np.random.default_rng(0), rows, count)
+    options["candidates"] = random_candidates(rows, count, 2600 // block_size, block_size)
+    assert_agrees_with_triton(k, (q, keys, weights), memory_budget=budget, **options)
+
+
+@pytest.mark.parametrize("in_candidates", [False, True])
+def test_long_rows(in_candidates):
+    """A list's places wrap around at 2**16 keys, and a union takes a pass for each 2**18."""
+    rows, count = full_rows(16), 300_000
+    options = inputs.windows(np.random.default_rng(0), rows, count)
+    if in_candidates:
+        options["candidates"] = random_candidates(rows, count, 400, 256)
+    assert_agrees_with_triton(2048, random_operands(rows, count, 16), **options)
 
 
 def test_scores_past_32_bits():

@@ -2,8 +2,8 @@
 //
 // It launches both the scorer and the top-k, so that the second can be a dependent launch.
 
-#include "common/handler.cuh"
 #include "sm90/indexer_decode/launch.cuh"
+#include "sm90/indexer_decode/operands.cuh"
 #include "sm90/indexer_decode/top_k_epilogue.cuh"
 #include "top_k/launch.cuh"
 
@@ -13,15 +13,6 @@ namespace {
 using Integers = ffi::Buffer<ffi::S32>;
 
 constexpr int64_t kLargestSize = 1 << 30;  // Leaves room to step past the end in 32 bits.
-
-bool is_power_of_two(int64_t x) { return x > 0 && !(x & (x - 1)); }
-
-bool are_vectors(ffi::AnyBuffer values, ffi::AnyBuffer scales, size_t rank) {
-  const size_t width = values.element_type() == ffi::U8 ? kChannels / 2 : kChannels;
-  return (values.element_type() == ffi::U8 || values.element_type() == ffi::F8E4M3FN) &&
-         values.dimensions().size() == rank && values.dimensions().back() == width &&
-         values.element_count() && scales.size_bytes() == values.element_count() / width * 4;
-}
 
 Vectors to_vectors(ffi::AnyBuffer values, ffi::AnyBuffer scales) {
   return {static_cast<const uint8_t*>(values.untyped_data()),
@@ -67,12 +58,11 @@ ffi::Error decode_handler(cudaStream_t stream, int32_t device, ffi::AnyBuffer q,
   const int64_t sizes = kTileKeys | page_size | (blocks.element_count() ? block_size : 0);
   const int64_t run_keys = sizes & -sizes;  // The largest power of two that divides them all.
   const ffi::DataType weight_type = weights.element_type();
-  if ((heads != 32 && heads != 64) || k > top_k::kMaxK ||
-      (is_paged && !is_power_of_two(page_size)) || !is_power_of_two(block_size) ||
-      run_keys < kShortestRun || pages * page_size > INT32_MAX ||
+  if (heads > 64 || k > top_k::kMaxK || (is_paged && !is_power_of_two(page_size)) ||
+      !is_power_of_two(block_size) || run_keys < kShortestRun || pages * page_size > INT32_MAX ||
       std::max({rows, positions, columns, block_size}) > kLargestSize) {
     return ffi::Error::InvalidArgument(
-        "decode takes 32 or 64 heads, pages and blocks of 8 * 2^i keys, from 8 to 2^30 keys in "
+        "decode takes up to 64 heads, pages and blocks of 8 * 2^i keys, from 8 to 2^30 keys in "
         "eights, at most 2^30 queries, and k up to " +
         std::to_string(top_k::kMaxK));
   }
@@ -98,13 +88,14 @@ ffi::Error decode_handler(cudaStream_t stream, int32_t device, ffi::AnyBuffer q,
   problem.scores = scores->typed_data();
   problem.entries = entries;
   problem.queries = q.dimensions()[1];
+  problem.heads = heads;
   problem.positions = positions;
   problem.columns = columns;
   problem.pages = pages;
   problem.page_bits = __builtin_ctzll(page_size);
   problem.block_bits = __builtin_ctzll(block_size);
   problem.run_bits = __builtin_ctzll(run_keys);
-  cudaError_t error = (heads == 64 ? score<64> : score<32>)(problem, device, stream);
+  cudaError_t error = (heads > 32 ? score<64> : score<32>)(problem, device, stream);
   if (!error && k) {
     const TopKResults results = {data_or_null(offsets), data_or_null(*values),
                                  indices->typed_data(), static_cast<int>(k), by_score};

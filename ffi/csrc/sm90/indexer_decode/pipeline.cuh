@@ -36,7 +36,7 @@ struct alignas(1024) KeyPipeline {
   __device__ uint32_t full(State state) { return shared_address(&metadata[state.stage].full); }
   __device__ uint32_t empty(State state) { return shared_address(&metadata[state.stage].empty); }
 
-  // The consumers call this, while the producer works out its share.
+  // The consumers call this, while the producer works out its jobs.
   __device__ void init(const Problem& problem) {
     if (threadIdx.x < kStages) {
       mbarrier_init(full({int(threadIdx.x)}), kWarpArrivals);
@@ -60,15 +60,15 @@ struct alignas(1024) KeyPipeline {
   }
 
   // Each lane looks up one run, and copies it when its tile's turn comes.
-  __device__ void produce(const Problem& problem, const Schedule& schedule) {
+  template <typename Jobs>
+  __device__ void produce(const Problem& problem, Jobs jobs, bool is_read_once) {
     const int lane = threadIdx.x % 32, run_keys = 1 << problem.run_bits;
     const int own_tile = lane * run_keys / kTileKeys, own_key = lane * run_keys % kTileKeys;
-    const uint64_t policy = cache_policy(schedule.is_read_once);
-    Share share(problem, schedule);
+    const uint64_t policy = cache_policy(is_read_once);
     sync_block();
     State state;
     int phase = 0;
-    share.for_each_job([&](const Job& next) {
+    jobs.for_each_job([&](const Job& next) {
       post(next, phase ^= 1);
       auto [bundle, first, end] = next;
       const KeyFinder finder(problem, bundle.entry, bundle.first_row, bundle.columns);

@@ -28,7 +28,7 @@ struct Problem {
   WeightType weight_type;
   const int32_t *starts, *ends, *page_table, *blocks, *first_entry;  // Null when absent.
   float* scores;
-  int entries, queries;  // A row is one query of one entry.
+  int entries, queries, heads;  // A row is one query of one entry.
   int positions, columns, pages;
   int page_bits, block_bits, run_bits;
   CUtensorMap key_map;  // For FP8 keys. Its box is a run.

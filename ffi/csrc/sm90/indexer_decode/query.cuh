@@ -4,8 +4,8 @@
 
 #include <cuda_fp8.h>
 
+#include "sm90/common/fp4.cuh"
 #include "sm90/common/warpgroup.cuh"
-#include "sm90/indexer_decode/fp4.cuh"
 #include "sm90/indexer_decode/problem.cuh"
 #include "sm90/indexer_decode/wgmma.cuh"
 
@@ -22,16 +22,18 @@ __device__ inline float load_weight(const Problem& problem, int64_t head) {
                                                       : __half2float(__ushort_as_half(bits));
 }
 
-// One block of one head, as it is stored.
+// One block of one head, as it is stored. The heads that fill up a tile are zeros.
 struct QueryBlock {
   int head, block;
-  uint4 parts[2];
-  uint32_t scale;
-  float weight;
+  uint4 parts[2] = {};
+  uint32_t scale = 0;
+  float weight = 0;
 
   QueryBlock() = default;
-  __device__ QueryBlock(const Problem& problem, int64_t first_head, int item)
+  __device__ QueryBlock(const Problem& problem, int row, int item)
       : head(item / 4), block(item % 4) {
+    if (head >= problem.heads) return;
+    const int64_t first_head = int64_t{row} * problem.heads;
     const uint4* values = reinterpret_cast<const uint4*>(problem.q.values);
     const int64_t at = (first_head * 4 + item) * (problem.q.is_fp4 ? 1 : 2);
     parts[0] = values[at];
@@ -52,7 +54,7 @@ __device__ inline bool load_query(const Problem& problem, int row, uint8_t* tile
   QueryBlock blocks[kHeads * 4 / kConsumerThreads];
 #pragma unroll
   for (int i = 0; i < kHeads * 4 / kConsumerThreads; ++i) {
-    blocks[i] = QueryBlock(problem, int64_t{row} * kHeads, i * kConsumerThreads + threadIdx.x);
+    blocks[i] = QueryBlock(problem, row, i * kConsumerThreads + threadIdx.x);
   }
   bool misfits = false;
 #pragma unroll
@@ -92,7 +94,7 @@ __device__ inline bool load_bf16_query(const Problem& problem, int row, uint8_t*
   bool misfits = false;
 #pragma unroll 1
   for (int item = threadIdx.x; item < kHeads * 4; item += kConsumerThreads) {
-    const QueryBlock x(problem, int64_t{row} * kHeads, item);
+    const QueryBlock x(problem, row, item);
     const uint32_t scale = byte_of(x.scale, x.block);
     uint8_t* panel = panels + x.block / 2 * kPanelBytes;
 #pragma unroll

@@ -1,128 +1,134 @@
 // The XLA FFI handlers of the prefill indexer. README.md gives the format of the calls.
 
-#include "common/handler.cuh"
-#include "sm90/common/tma.cuh"
-#include "sm90/indexer_prefill/kernel.cuh"
-#include "sm90/indexer_prefill/store_epilogue.cuh"
-#include "sm90/indexer_prefill/top_k_epilogue.cuh"
+#include "sm90/indexer_decode/operands.cuh"
+#include "sm90/indexer_prefill/launch.cuh"
 
 namespace jax_dsa::sm90::indexer_prefill {
 namespace {
 
 using Floats = ffi::Buffer<ffi::F32>;
 using Integers = ffi::Buffer<ffi::S32>;
+using Indices = ffi::ResultBufferR3<ffi::S32>;
 
 constexpr int64_t kLargestSize = 1 << 30;  // Leaves room to step past the end in 32 bits.
+constexpr int64_t kMostRunKeys = int64_t{kRunKeys} << 24;
 
-ffi::Error to_error(cudaError_t error) { return launch_error("the indexer", error); }
+using decode::are_vectors, decode::is_power_of_two;
 
-// The operands that both handlers begin with.
+// The operands that all the handlers begin with.
 struct Inputs {
-  ffi::AnyBuffer q;
-  Floats q_scales, weights;
-  ffi::AnyBuffer keys;
-  Floats key_scales;
+  cudaStream_t stream;
+  int32_t device;
+  ffi::AnyBuffer q, q_scales;
+  Floats weights;
+  ffi::AnyBuffer keys, key_scales;
   Integers page_table, starts, ends;
 
-  int heads() const { return q.dimensions()[2]; }
-
-  ffi::ErrorOr<Problem> problem() const {
-    const auto q_shape = q.dimensions(), key_shape = keys.dimensions();
-    if (q.element_type() != ffi::F8E4M3FN || keys.element_type() != ffi::F8E4M3FN ||
-        q_shape.size() != 4 || key_shape.size() != 3) {
+  ffi::ErrorOr<Call> call(bool has_candidates) const {
+    const bool is_fp4 = keys.element_type() == ffi::U8, is_q_fp4 = q.element_type() == ffi::U8;
+    if (!are_vectors(q, q_scales, 4) || !are_vectors(keys, key_scales, 3) || is_q_fp4 > is_fp4) {
       return ffi::Unexpected(ffi::Error::InvalidArgument(
-          "the indexer takes FP8 queries of rank 4 and keys of rank 3"));
+          "the indexer takes FP8 or FP4 q[B, T, H, 128] and keys of rank 3 that are no wider"));
     }
-    const int64_t rows = q_shape[0] * q_shape[1], key_rows = key_shape[0] * key_shape[1];
-    const int64_t width = rows ? page_table.element_count() / q_shape[0] : 0;
-    const int64_t columns = std::max<int64_t>(width, 1) * key_shape[1];
-    const bool has_whole_pages = key_shape[1] >= kTileKeys && !(key_shape[1] & (key_shape[1] - 1));
-    if ((heads() != 32 && heads() != 64) || q_shape[3] != kChannels || key_shape[2] != kChannels ||
-        q_scales.element_count() != rows * heads() || weights.element_count() != rows * heads() ||
-        key_scales.element_count() != key_rows || !is_empty_or_holds(starts, rows) ||
-        !is_empty_or_holds(ends, rows) || (width ? !has_whole_pages : key_shape[0] < q_shape[0]) ||
-        !rows || !key_rows || std::max({rows, key_rows, columns}) > kLargestSize) {
+    const int64_t entries = q.dimensions()[0], rows = entries * q.dimensions()[1];
+    const int64_t heads = q.dimensions()[2];
+    const int64_t pages = keys.dimensions()[0], page_size = keys.dimensions()[1];
+    const bool is_paged = page_table.element_count();
+    const int64_t width = is_paged ? page_table.dimensions().back() : 1;
+    const int64_t side_by_side = is_fp4 || has_candidates ? kRunKeys : is_paged ? kTileKeys : 1;
+    if (heads > 64 || weights.element_count() != rows * heads || !is_empty_or_holds(starts, rows) ||
+        !is_empty_or_holds(ends, rows) || page_size % side_by_side ||
+        (is_paged && !is_power_of_two(page_size)) ||
+        (is_paged ? page_table.element_count() / width : pages) < entries ||
+        std::max({rows, pages * page_size, (is_fp4 ? entries : 1) * width * page_size}) >
+            (has_candidates ? kMostRunKeys : kLargestSize)) {
       return ffi::Unexpected(ffi::Error::InvalidArgument(
-          "the indexer takes q[B, T, 32 or 64, 128] and keys[B, N, 128] or pages of 64 * 2^i keys, "
-          "with their scales, and from 1 to 2^30 queries and keys"));
+          "the indexer takes up to 64 heads, and up to 2^30 queries and keys, or 2^27 with "
+          "candidates. Pages hold 64 * 2^i keys. FP4 keys and candidates come in eights"));
     }
-    Problem problem = {};
-    if (const cudaError_t error =
-            make_tensor_map(problem.keys, keys.untyped_data(), key_rows, kTileKeys)) {
-      return ffi::Unexpected(to_error(error));
-    }
+    Call call = {};
+    Problem& problem = call.problem;
     problem.q = static_cast<const uint8_t*>(q.untyped_data());
-    problem.q_scales = q_scales.typed_data();
-    problem.key_scales = key_scales.typed_data();
+    problem.q_scales = static_cast<const uint32_t*>(q_scales.untyped_data());
+    problem.key_scales = static_cast<const float*>(key_scales.untyped_data());
     problem.weights = weights.typed_data();
     problem.starts = data_or_null(starts);
     problem.ends = data_or_null(ends);
     problem.page_table = data_or_null(page_table);
-    problem.entries = q_shape[0];
-    problem.rows = q_shape[1];
-    problem.columns = columns;
-    problem.pages = key_shape[0];
-    problem.page_bits = __builtin_ctzll(key_shape[1]);
-    problem.span = (columns + kStepKeys - 1) / kStepKeys * kStepKeys;
-    return problem;
+    problem.entries = entries;
+    problem.rows = q.dimensions()[1];
+    problem.columns = width * page_size;
+    problem.heads = heads;
+    problem.pages = pages;
+    problem.page_bits = __builtin_ctzll(page_size);
+    problem.span = (problem.columns + kStepKeys - 1) / kStepKeys * kStepKeys;
+    problem.is_interleaved = is_fp4;
+    problem.is_q_fp4 = is_q_fp4;
+    call.keys = static_cast<const uint8_t*>(keys.untyped_data());
+    call.key_rows = pages * page_size;
+    call.stream = stream;
+    cudaDeviceGetAttribute(&call.multiprocessors, cudaDevAttrMultiProcessorCount, device);
+    return call;
   }
 };
 
-int count_multiprocessors(int device) {
-  int multiprocessors = 1;
-  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-  return multiprocessors;
-}
-
-template <int kHeads, int kQueries = kTileColumns / kHeads>
-ffi::Error store(Problem problem, float* scores, bool fill_outside, int multiprocessors,
-                 cudaStream_t stream) {
-  // Shorter spans until the blocks get even shares, but a task's start must stay cheap beside it.
-  const auto tasks = [&] { return count_tasks<kQueries>(problem); };
-  while (tasks() < 3 * multiprocessors &&
-         problem.span > (tasks() < multiprocessors / 2 ? 256 : 4096)) {
-    problem.span = (problem.span / kStepKeys + 1) / 2 * kStepKeys;
+ffi::Error scores_handler(const Inputs& inputs, Integers first_entry, ffi::Result<Floats> scores,
+                          bool fill_outside) {
+  ffi::ErrorOr<Call> call = inputs.call(false);
+  if (!call) return call.error();
+  Problem& problem = call->problem;
+  if (problem.is_interleaved ||
+      scores->element_count() != int64_t{problem.entries} * problem.rows * problem.columns) {
+    return ffi::Error::InvalidArgument("the indexer gives scores[B, T, N] of FP8 keys");
   }
-  return to_error(launch<kHeads>(problem, StoreEpilogue<kQueries>{scores, fill_outside},
-                                 multiprocessors, stream));
+  problem.first_entry = data_or_null(first_entry);
+  const auto run = problem.heads > 32 ? store<64> : problem.heads > 16 ? store<32> : store<16>;
+  return launch_error("the indexer", run(*call, scores->typed_data(), fill_outside));
 }
 
-template <int kHeads, typename Epilogue = TopKEpilogue<kTileColumns / kHeads>>
-ffi::Error select(const Problem& problem, const int32_t* offsets, float* scores, int32_t* indices,
-                  int64_t k, bool keeps_empty_rows, int multiprocessors, cudaStream_t stream) {
-  if (k < 1 || k > Epilogue::kMaxK) {
-    return ffi::Error::InvalidArgument("k must be from 1 to " + std::to_string(Epilogue::kMaxK));
-  }
-  const Epilogue epilogue = {offsets, scores, indices, static_cast<int>(k), keeps_empty_rows};
-  return to_error(launch<kHeads>(problem, epilogue, multiprocessors, stream));
-}
-
-ffi::Error scores_handler(cudaStream_t stream, int32_t device, const Inputs& inputs,
-                          Integers first_entry, ffi::Result<Floats> scores, bool fill_outside) {
-  ffi::ErrorOr<Problem> problem = inputs.problem();
-  if (!problem) return problem.error();
-  if (scores->element_count() != int64_t{problem->entries} * problem->rows * problem->columns) {
-    return ffi::Error::InvalidArgument("the indexer gives scores[B, T, N]");
-  }
-  problem->first_entry = data_or_null(first_entry);
-  const auto run = inputs.heads() == 64 ? store<64> : store<32>;
-  return run(*problem, scores->typed_data(), fill_outside, count_multiprocessors(device), stream);
-}
-
-ffi::Error top_k_handler(cudaStream_t stream, int32_t device, const Inputs& inputs,
-                         Integers offsets, Floats /*earlier_scores*/, Integers earlier_indices,
-                         ffi::Result<Floats> scores, ffi::ResultBufferR3<ffi::S32> indices) {
-  ffi::ErrorOr<Problem> problem = inputs.problem();
-  if (!problem) return problem.error();
-  const int64_t rows = problem->entries * problem->rows, k = indices->dimensions()[2];
-  if (indices->element_count() != rows * k || !is_empty_or_holds(offsets, rows) ||
-      (scores->element_count() && scores->element_count() != rows * k)) {
+ffi::Error select_into(Call& call, Integers offsets, ffi::Result<Floats> scores, Indices indices) {
+  const Problem& problem = call.problem;
+  const int64_t rows = problem.entries * problem.rows, k = indices->dimensions()[2];
+  if (k < 1 || k > kLargestK || indices->element_count() != rows * k ||
+      !is_empty_or_holds(offsets, rows) || !is_empty_or_holds(*scores, rows * k)) {
     return ffi::Error::InvalidArgument(
-        "the indexer takes offsets[B, T] and gives indices[B, T, k] and scores like them");
+        "the indexer takes offsets[B, T] and gives indices[B, T, 1 to 2048] and scores like them");
   }
-  const auto run = inputs.heads() == 64 ? select<64> : select<32>;
-  return run(*problem, data_or_null(offsets), data_or_null(*scores), indices->typed_data(), k,
-             earlier_indices.element_count(), count_multiprocessors(device), stream);
+  call.selection.offsets = data_or_null(offsets);
+  call.selection.scores = data_or_null(*scores);
+  call.selection.indices = indices->typed_data();
+  call.selection.k = k;
+  const auto run = problem.heads > 32 ? select<64> : problem.heads > 16 ? select<32> : select<16>;
+  return launch_error("the indexer", run(call));
+}
+
+ffi::Error top_k_v1_handler(const Inputs& inputs, Integers offsets, Floats /*earlier_scores*/,
+                            Integers earlier_indices, ffi::Result<Floats> scores, Indices indices) {
+  ffi::ErrorOr<Call> call = inputs.call(false);
+  if (!call) return call.error();
+  call->selection.keeps_empty_rows = earlier_indices.element_count();
+  return select_into(*call, offsets, scores, indices);
+}
+
+ffi::Error top_k_v2_handler(const Inputs& inputs, Integers offsets, Integers blocks,
+                            Integers first_entry, ffi::Result<Floats> scores, Indices indices,
+                            ffi::ResultBuffer<ffi::U8> scratch, int64_t block_size) {
+  ffi::ErrorOr<Call> call = inputs.call(blocks.element_count());
+  if (!call) return call.error();
+  if (blocks.element_count()) {
+    const int64_t rows = call->problem.entries * call->problem.rows;
+    const int64_t count = blocks.element_count() / rows;
+    if (blocks.element_count() % rows || block_size < kRunKeys || !is_power_of_two(block_size) ||
+        block_size > kLargestSize / count) {
+      return ffi::Error::InvalidArgument(
+          "the indexer takes blocks[B, T, C] of 8 * 2^i keys, and up to 2^30 keys in a row of "
+          "them");
+    }
+    call->plan = {blocks.typed_data(), int(count), int(block_size / kRunKeys)};
+  }
+  call->problem.first_entry = data_or_null(first_entry);
+  call->scratch = scratch->typed_data(), call->scratch_bytes = scratch->size_bytes();
+  return select_into(*call, offsets, scores, indices);
 }
 
 auto bind_inputs() {
@@ -130,10 +136,10 @@ auto bind_inputs() {
       .Ctx<ffi::PlatformStream<cudaStream_t>>()
       .Ctx<ffi::DeviceOrdinal>()
       .Arg<ffi::AnyBuffer>()  // q
-      .Arg<Floats>()          // q_scales
+      .Arg<ffi::AnyBuffer>()  // q_scales
       .Arg<Floats>()          // weights
       .Arg<ffi::AnyBuffer>()  // keys
-      .Arg<Floats>()          // key_scales
+      .Arg<ffi::AnyBuffer>()  // key_scales
       .Arg<Integers>()        // page_table
       .Arg<Integers>()        // starts
       .Arg<Integers>();       // ends
@@ -144,7 +150,7 @@ template <auto handler>
 constexpr auto with_inputs = [](cudaStream_t stream, int32_t device, auto q, auto q_scales,
                                 auto weights, auto keys, auto key_scales, auto page_table,
                                 auto starts, auto ends, auto... rest) -> ffi::Error {
-  return handler(stream, device, {q, q_scales, weights, keys, key_scales, page_table, starts, ends},
+  return handler({stream, device, q, q_scales, weights, keys, key_scales, page_table, starts, ends},
                  rest...);
 };
 
@@ -157,13 +163,24 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaIndexerScoresV1, with_inputs<scores_handler>
                                   .Attr<bool>("fill_outside"),
                               {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaIndexerTopKV1, with_inputs<top_k_handler>,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaIndexerTopKV1, with_inputs<top_k_v1_handler>,
                               bind_inputs()
                                   .Arg<Integers>()                  // offsets
                                   .Arg<Floats>()                    // earlier scores, aliased
                                   .Arg<Integers>()                  // earlier indices, aliased
                                   .Ret<Floats>()                    // scores
                                   .Ret<ffi::BufferR3<ffi::S32>>(),  // indices
+                              {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDsaIndexerTopKV2, with_inputs<top_k_v2_handler>,
+                              bind_inputs()
+                                  .Arg<Integers>()                 // offsets
+                                  .Arg<Integers>()                 // blocks
+                                  .Arg<Integers>()                 // first_entry
+                                  .Ret<Floats>()                   // scores
+                                  .Ret<ffi::BufferR3<ffi::S32>>()  // indices
+                                  .Ret<ffi::Buffer<ffi::U8>>()     // scratch
+                                  .Attr<int64_t>("block_size"),
                               {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace jax_dsa::sm90::indexer_prefill

@@ -1,61 +1,68 @@
-// The prefill indexer. A persistent block works through tasks of 4 or 8 queries. Two warpgroups
-// score, and hand the scores through a ring in shared memory to a third. That one runs the
-// epilogue, which either stores the scores or selects from them. README.md explains the design.
+// The prefill indexer. A persistent block works through tasks of a few queries. Two warpgroups
+// score, and hand the scores through a ring in shared memory to one warp for each query. Those run
+// the epilogue, which either stores the scores or selects from them. README.md explains the design.
 
 #pragma once
 
 #include <algorithm>
+#include <iterator>
 
 #include "common/runtime.cuh"
-#include "sm90/indexer_prefill/score.cuh"
+#include "sm90/indexer_prefill/scorer.cuh"
 
 namespace jax_dsa::sm90::indexer_prefill {
 
-constexpr int kThreads = kScoringThreads + kWarpgroupThreads;
-
-template <int kQueries, typename Epilogue>
+// The ring takes what is left, so that scoring goes on while a selecting warp makes room.
+template <int kHeads, typename Epilogue>
 struct Shared {
-  Operands operands;
-  ScoreRing<kQueries> ring;
+  using Inputs = Operands<kHeads * Epilogue::kQueries>;
+  static constexpr int kRoom = 227 * 1024 - sizeof(Inputs) - sizeof(typename Epilogue::Shared);
+  using Stage = ScoreStage<Epilogue::kQueries>;
+  static constexpr int kStages = std::min<int>(kRoom / sizeof(Stage), 16);
+
+  Inputs operands;
+  Stage stages[kStages];
   typename Epilogue::Shared epilogue;
 };
 
-template <int kHeads, bool kPaged, typename Epilogue>
-__global__ void __launch_bounds__(kThreads, 1)
+template <int kHeads, Layout kLayout, typename Epilogue, int kQueries = Epilogue::kQueries>
+__global__ void __launch_bounds__(kScoringThreads + 32 * kQueries, 1)
     prefill_kernel(const __grid_constant__ Problem problem,
                    const __grid_constant__ Epilogue epilogue) {
-  auto& shared = block_memory<Shared<kTileColumns / kHeads, Epilogue>>();
+  auto& [operands, stages, epilogue_memory] = block_memory<Shared<kHeads, Epilogue>>();
+  if (threadIdx.x < std::size(stages)) {
+    mbarrier_init(shared_address(&stages[threadIdx.x].full), 2 * kWarpgroupArrivals);
+    mbarrier_init(shared_address(&stages[threadIdx.x].empty), kQueries * kWarpArrivals);
+  }
   if (threadIdx.x == 0) {
-    for (auto& stages : shared.operands.keys_full) {
-      for (uint64_t& full : stages) mbarrier_init(shared_address(&full), 1);
-    }
-    for (auto& stage : shared.ring.stages) {
-      mbarrier_init(shared_address(&stage.full), 2 * kWarpgroupArrivals);
-      mbarrier_init(shared_address(&stage.empty), kWarpgroupArrivals);
+    for (auto& barriers : operands.keys_full) {
+      for (uint64_t& full : barriers)
+        mbarrier_init(shared_address(&full), KeyTiles<kLayout>::kLoads);
     }
     fence_async_proxy();
   }
   __syncthreads();
 
+  ScoreRing<kQueries> ring(stages, std::size(stages));
+  constexpr bool kIsWide = kHeads * kQueries == 256;
   if (threadIdx.x < kScoringThreads) {
-    grow_registers<224>();
-    score<kHeads, kPaged, Epilogue::kAbsentBits>(problem, shared.operands, shared.ring);
+    grow_registers<kQueries == 4 ? 224 : kIsWide ? 216 : 168>();
+    Scorer<kHeads, kQueries, kLayout, Epilogue::kAbsentBits>(problem, operands, ring).run();
   } else {
-    shrink_registers<56>();
-    epilogue(problem, shared.ring, shared.epilogue);
+    shrink_registers<kQueries == 4 ? 56 : kIsWide ? 40 : 88>();
+    const int query = __shfl_sync(kAllLanes, (threadIdx.x - kScoringThreads) / 32, 0);
+    epilogue.template run<kLayout>(problem, query, ring, epilogue_memory);
   }
 }
 
-template <int kHeads, typename Epilogue>
+template <int kHeads, Layout kLayout, typename Epilogue>
 cudaError_t launch(const Problem& problem, const Epilogue& epilogue, int multiprocessors,
                    cudaStream_t stream) {
-  constexpr int kQueries = kTileColumns / kHeads, kBytes = sizeof(Shared<kQueries, Epilogue>);
-  static_assert(kBytes <= 227 * 1024);
-  const auto kernel = problem.page_table ? prefill_kernel<kHeads, true, Epilogue>
-                                         : prefill_kernel<kHeads, false, Epilogue>;
+  constexpr int kQueries = Epilogue::kQueries, kBytes = sizeof(Shared<kHeads, Epilogue>);
+  const auto kernel = prefill_kernel<kHeads, kLayout, Epilogue>;
   JAX_DSA_TRY(allow_shared_bytes(kernel, kBytes));
   const int blocks = std::min<int64_t>(count_tasks<kQueries>(problem), multiprocessors);
-  kernel<<<blocks, kThreads, kBytes, stream>>>(problem, epilogue);
+  kernel<<<blocks, kScoringThreads + 32 * kQueries, kBytes, stream>>>(problem, epilogue);
   return cudaGetLastError();
 }
 

@@ -8,31 +8,43 @@
 
 namespace jax_dsa::sm90::indexer_prefill {
 
+// The scores of one step.
 template <int kQueries>
-struct ScoreRing {
-  // As many as fit, so that scoring goes on while a selecting warp makes room.
-  static constexpr int kStages = kQueries == 4 ? 19 : 15;
-  using State = PipelineState<kStages>;
-
-  // The scores of one step.
-  struct alignas(16) Stage {
-    float scores[kQueries][kStepKeys + 8];  // The padding spreads the writes over the banks.
-    uint64_t full, empty;
-  } stages[kStages];
+struct alignas(16) ScoreStage {
+  float scores[kQueries][kStepKeys + 8];  // The padding spreads the writes over the banks.
+  uint64_t full, empty;
 };
 
-// Calls visit(first_column, scores) for each step that the task sees. Four warps do this together.
-template <int kQueries, typename Visit>
-__device__ inline void for_each_step(const Task& task, ScoreRing<kQueries>& ring,
-                                     typename ScoreRing<kQueries>::State& consumer, Visit visit) {
-#pragma unroll 1
-  for (int first = task.seen.start; first < task.seen.end; first += kStepKeys) {
-    auto& stage = ring.stages[consumer.stage];
-    mbarrier_wait(shared_address(&stage.full), consumer.phase);
-    visit(first, stage.scores);
-    mbarrier_arrive_as_warp(shared_address(&stage.empty));
-    consumer.advance();
+template <int kQueries>
+class ScoreRing {
+  using Stage = ScoreStage<kQueries>;
+
+ public:
+  // Each thread has a copy, with its own place in the ring.
+  __device__ ScoreRing(Stage* stages, int count) : stages_(stages), count_(count) {}
+
+  __device__ Stage& wait_until_empty() const {
+    mbarrier_wait(shared_address(&stages_[stage_].empty), phase_ ^ 1);
+    return stages_[stage_];
   }
-}
+
+  __device__ const Stage& wait_until_full() const {
+    mbarrier_wait(shared_address(&stages_[stage_].full), phase_);
+    return stages_[stage_];
+  }
+
+  __device__ void mark_full() { arrive_and_advance(stages_[stage_].full); }
+  __device__ void mark_empty() { arrive_and_advance(stages_[stage_].empty); }
+
+ private:
+  __device__ void arrive_and_advance(uint64_t& barrier) {
+    mbarrier_arrive_as_warp(shared_address(&barrier));
+    if (++stage_ == count_) stage_ = 0, phase_ ^= 1;
+  }
+
+  Stage* const stages_;
+  const int count_;
+  int stage_ = 0, phase_ = 0;
+};
 
 }  // namespace jax_dsa::sm90::indexer_prefill

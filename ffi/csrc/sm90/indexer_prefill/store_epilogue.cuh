@@ -6,51 +6,46 @@
 
 namespace jax_dsa::sm90::indexer_prefill {
 
-template <int kQueries>
+template <int kTaskQueries>
 struct StoreEpilogue {
-  struct Shared {};
+  static constexpr int kQueries = kTaskQueries;
   static constexpr int kAbsentBits = 0xFF800000;  // -inf
 
   float* scores;      // [rows, columns]
   bool fill_outside;  // Whether the steps that no query sees must read -inf too.
 
-  __device__ void operator()(const Problem& problem, ScoreRing<kQueries>& ring, Shared&) const {
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0), lane = threadIdx.x % 32;
-    typename ScoreRing<kQueries>::State consumer;
-    for_each_task<kQueries>(problem, [&](const Task& task) {
-      const auto row_of = [&](int query) {
-        return scores + int64_t{task.first_row + query} * problem.columns;
-      };
-      Window windows[kQueries / 4];
-      float* rows[kQueries / 4];
-#pragma unroll
-      for (int i = 0, query = warp; i < kQueries / 4; ++i, query += 4) {
-        windows[i] = query < task.queries ? window_of(problem, task.first_row + query) : Window{};
-        rows[i] = row_of(query);
-      }
-      const bool is_aligned = problem.columns % 4 == 0;
+  struct Shared {};
 
-      for_each_step(task, ring, consumer, [&](int first, const auto& step) {
-#pragma unroll
-        for (int i = 0, query = warp; i < kQueries / 4; ++i, query += 4) {
-          if (is_aligned && first >= windows[i].start && first + kStepKeys <= windows[i].end) {
-            __stcs(reinterpret_cast<float4*>(rows[i] + first) + lane,
-                   reinterpret_cast<const float4*>(step[query])[lane]);
-          } else if (query < task.queries) {
+  template <Layout>
+  __device__ void run(const Problem& problem, int query, ScoreRing<kQueries>& ring, Shared&) const {
+    const int lane = threadIdx.x % 32;
+    const bool is_aligned = problem.columns % 4 == 0;
+    for_each_task<kQueries>(problem, [&](const Task& task) {
+      const bool is_query = query < task.queries;
+      const Window window = is_query ? window_of(problem, task.first_row + query) : Window{};
+      float* const row = scores + int64_t{task.first_row + query} * problem.columns;
+
 #pragma unroll 1
-            for (int column = first + lane; column < min(first + kStepKeys, task.span.end);
-                 column += 32) {
-              const bool counts = column >= windows[i].start && column < windows[i].end;
-              __stcs(rows[i] + column, counts ? step[query][column - first] : -INFINITY);
-            }
+      for (int walked = 0; walked < task.length(); walked += kStepKeys) {
+        const float* step = ring.wait_until_full().scores[query];
+        const int first = task.step_after(walked);
+        if (is_aligned && first >= window.start && first + kStepKeys <= window.end) {
+          __stcs(reinterpret_cast<float4*>(row + first) + lane,
+                 reinterpret_cast<const float4*>(step)[lane]);
+        } else if (is_query) {
+#pragma unroll 1
+          for (int column = first + lane; column < min(first + kStepKeys, task.span.end);
+               column += 32) {
+            const bool counts = column >= window.start && column < window.end;
+            __stcs(row + column, counts ? step[column - first] : -INFINITY);
           }
         }
-      });
+        ring.mark_empty();
+      }
 
-      if (!fill_outside) return;
-      for (int query = warp; query < task.queries; query += 4) {
-        fill(row_of(query), {task.span.start, task.seen.start}, is_aligned);
-        fill(row_of(query), {task.seen.end, task.span.end}, is_aligned);
+      if (fill_outside && is_query) {
+        fill(row, {task.span.start, task.seen.start}, is_aligned);
+        fill(row, {task.seen.end, task.span.end}, is_aligned);
       }
     });
   }

@@ -2,74 +2,111 @@
 
 #pragma once
 
-#include "sm90/indexer_prefill/candidates.cuh"
 #include "sm90/indexer_prefill/score_ring.cuh"
+#include "sm90/indexer_prefill/shortlist.cuh"
 
 namespace jax_dsa::sm90::indexer_prefill {
 
-// Warp w takes query w of a task, and query w + 4 if there are eight.
-template <int kQueries>
-struct TopKEpilogue {
-  static constexpr int kAbsentBits = kNoScoreBits;
-  static constexpr int kCapacity = kQueries == 4 ? 3584 : 1408;
-  static constexpr int kMaxK = kQueries == 4 ? 2048 : 512;
-
-  struct Shared {
-    typename Candidates<kCapacity>::Storage candidates[kQueries];
-    int bins[4][kBins + 4];  // The bin past the last takes what is out of range.
-  };
-
+struct Selection {
   const int32_t* offsets;  // One for each row, or null.
   float* scores;           // [rows, k], or null.
   int32_t* indices;        // [rows, k]
+  bool* has_nan;           // Whether each row has a NaN among its winners, or null.
   int k;
   bool keeps_empty_rows;  // Whether the outputs of a row with an empty window stay as they are.
 
-  __device__ void operator()(const Problem& problem, ScoreRing<kQueries>& ring,
-                             Shared& shared) const {
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0);
-    typename ScoreRing<kQueries>::State consumer;
-    for_each_task<kQueries>(problem, [&](const Task& task) {
-      Candidates<kCapacity> candidates[kQueries / 4];
-      Window windows[kQueries / 4];
-#pragma unroll
-      for (int i = 0, query = warp; i < kQueries / 4; ++i, query += 4) {
-        candidates[i].reset(shared.candidates[query]);
-        windows[i] = query < task.queries ? window_of(problem, task.first_row + query) : Window{};
-      }
-      for_each_step(task, ring, consumer, [&](int first, const auto& scores) {
-#pragma unroll
-        for (int i = 0; i < kQueries / 4; ++i) {
-          if (candidates[i].is_full()) candidates[i].make_room(k, shared.bins[warp]);
-          candidates[i].admit(scores[4 * i + warp], first, windows[i]);
-        }
-      });
-#pragma unroll
-      for (int i = 0, query = warp; i < kQueries / 4; ++i, query += 4) {
-        if (keeps_empty_rows ? windows[i].start < windows[i].end : query < task.queries) {
-          write(candidates[i], task.first_row + query, shared.bins[warp]);
-        }
-      }
-    });
-  }
-
-  __device__ void write(Candidates<kCapacity>& candidates, int row, int* bins) const {
-    const int offset = offsets ? offsets[row] : 0;
+  // The list's walk began before the column `end`.
+  template <typename List, typename PositionOf>
+  __device__ void write(List& list, int row, int end, PositionOf position_of) const {
+    list.keep_best(k, 0);
+    const int lane = threadIdx.x % 32, offset = offsets ? offsets[row] : 0, used = list.size();
     int32_t* const row_indices = indices + int64_t{row} * k;
     float* const row_scores = scores + int64_t{row} * k;
-    const auto store = [&](uint32_t slot, int index, float score, bool is_kept) {
-      store_if(row_indices + slot, index, is_kept);
-      store_if(row_scores + slot, __float_as_int(score), is_kept && scores);
+    const auto store = [&](int slot, int index, float score) {
+      row_indices[slot] = index;
+      if (scores) row_scores[slot] = score;
     };
-    const int used = candidates.finish(k, bins, [&](int slot, Candidate candidate, bool is_kept) {
-      store(slot, candidate.column() + offset, candidate.score(), is_kept);
+    bool saw_nan = false;
+    list.for_each([&](int number, float score, int place) {
+      store(used - 1 - number, position_of(end - 1 - place) + offset, score);
+      saw_nan |= isnan(score);
     });
-    for (int slot = used + threadIdx.x % 32; slot < k; slot += 32) store(slot, -1, -INFINITY, true);
+    for (int slot = used + lane; slot < k; slot += 32) store(slot, -1, -INFINITY);
+    if (saw_nan = __any_sync(kAllLanes, saw_nan); has_nan && lane == 0) has_nan[row] = saw_nan;
+  }
+};
+
+// A lane's scores of one step, in the order of the walk.
+struct StepScores {
+  float values[kStepKeys / 32];
+
+  __device__ explicit StepScores(const float* step) {
+#pragma unroll
+    for (int i = 0; i < kStepKeys / 32; ++i) {
+      values[i] = step[kStepKeys - 1 - 32 * i - threadIdx.x % 32];
+    }
   }
 
-  static __device__ void store_if(void* to, int bits, bool is_wanted) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(to),
-                 "r"(bits), "r"(+is_wanted));
+  __device__ bool is_present(int i) const { return __float_as_int(values[i]) != kNoScoreBits; }
+};
+
+// A warp that makes room holds up the ring, and so all the others. They make room at that time too.
+template <int kTaskQueries, typename List>
+struct TopKEpilogue : Selection {
+  static constexpr int kQueries = kTaskQueries;
+  static constexpr int kAbsentBits = kNoScoreBits;
+
+  struct Shared {
+    typename List::Shared lists[kQueries];
+    volatile int limits[kQueries];  // A warp makes room once its list is longer.
+  };
+
+  template <Layout kLayout>
+  __device__ void run(const Problem& problem, int query, ScoreRing<kQueries>& ring,
+                      Shared& shared) const {
+    constexpr bool kHasRuns = kLayout == Layout::kRuns;
+    const uint32_t lane = threadIdx.x % 32;
+    shared.limits[query] = List::kFull;
+    for_each_task<kQueries>(problem, [&](const Task& task) {
+      List list(shared.lists[query]);
+      const int row = task.first_row + query;
+      const Window window = query < task.queries ? window_of(problem, row) : Window{};
+      // The window, in keys walked.
+      const int start = task.seen.end - window.end, end = task.seen.end - window.start;
+      const Run* const runs = task.runs(problem);
+
+#pragma unroll 1
+      for (int walked = 0; walked < task.length(); walked += kStepKeys) {
+        const uint32_t last_run = (task.seen.end - 1u - walked) / kRunKeys;
+        const uint32_t askers = kHasRuns ? runs[last_run - lane % kStepRuns].queries : 0;
+        const StepScores scores(ring.wait_until_full().scores[query]);
+        const int limit = shared.limits[query];
+        ring.mark_empty();
+        const uint32_t own_runs =
+            kHasRuns ? __ballot_sync(kAllLanes, askers >> query & 1) >> lane / kRunKeys : 0;
+        const auto is_key = [&](int i) -> bool {
+          if (kHasRuns) return own_runs & 1 << 32 / kRunKeys * i;
+          return kLayout == Layout::kDense || scores.is_present(i);
+        };
+        if (walked >= start && walked + kStepKeys <= end) {
+          list.admit(scores.values, walked, is_key);
+        } else {
+          list.admit(scores.values, walked, [&](int i) {
+            const int place = walked + 32 * i + lane;
+            return place >= start && place < end && is_key(i);
+          });
+        }
+        if (!__any_sync(kAllLanes, list.count() > limit)) continue;
+        if (list.count() > List::kFull && lane < kQueries) shared.limits[lane] = -1;
+        __syncwarp();
+        shared.limits[query] = List::kFull;
+        if (list.count() >= (k + List::kFull) / 2) list.make_room(k);
+      }
+      if (keeps_empty_rows ? start >= end : query >= task.queries) return;
+      write(list, row, task.seen.end, [&](uint32_t column) {
+        return kHasRuns ? runs[column / kRunKeys].position + column % kRunKeys : column;
+      });
+    });
   }
 };
 

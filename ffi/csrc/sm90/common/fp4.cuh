@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-namespace jax_dsa::sm90::indexer_decode {
+namespace jax_dsa::sm90 {
 
 __device__ inline float power_of_two(uint32_t scale) {
   return __uint_as_float(max(scale << 23, 1u << 22));
@@ -75,4 +75,4 @@ __device__ inline uint32_t unpack_to_bf16(uint32_t byte, uint32_t scale) {
   return pair.y << 16 | pair.x;
 }
 
-}  // namespace jax_dsa::sm90::indexer_decode
+}  // namespace jax_dsa::sm90
