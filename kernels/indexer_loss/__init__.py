@@ -17,7 +17,7 @@ def window_lse(*, memory_budget: int, wanted: frozenset[str], **call: Any) -> Ar
     return {"lse": windows.lse_of_heads(**call)}
 
 
-def window_attention(*arguments: Any, **chunk: jax.Array) -> jax.Array:
+def window_attention(*arguments: Any, **chunk: Any) -> jax.Array:
     from jax_dsa.kernels.indexer_loss import windows
 
     return windows.attention_of_keys(*arguments, **chunk)

@@ -18,14 +18,13 @@ from jax_dsa.kernels.common.tiles import add_tile, load_tile, store_tile
 from jax_dsa.kernels.indexer_loss.seen import inside, read_windows, seen_by_any
 
 _BLOCK_HEADS = 4096  # The heads whose sum a task adds to a tile of keys at once.
-TUNE: dict[str, Any] = {"q": {}, "k": {}}
 
 
 def of_queries(**operands: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The gradients of `q` and `weights`."""
     q, weights = operands["q"], operands["weights"]
     entries, queries, columns = operands["d_scores"].shape
-    settings = _settings(q, **({"rows": 128, "keys": 64} | TUNE["q"]))
+    settings = _settings(q, rows=64, keys=128, warps=4)
     tasks = entries * ceil_div(queries, settings["QUERIES"])
     results = launch(
         query_gradients,
@@ -44,7 +43,7 @@ def of_queries(**operands: jax.Array) -> tuple[jax.Array, jax.Array]:
 def add_to_keys(total: jax.Array, *, in_order: bool, **operands: jax.Array) -> jax.Array:
     """Adds the gradient of `keys` to a float32 total. `in_order` gives each key a single task."""
     entries, queries, columns = operands["d_scores"].shape
-    settings = _settings(operands["q"], **({"rows": 64, "keys": 128} | TUNE["k"]))
+    settings = _settings(operands["q"], rows=128, keys=128, warps=8)
     block = min(_BLOCK_HEADS // settings["HEAD_TILE"], 512)
     spans = 1 if in_order else ceil_div(queries, block)
     tasks = entries * ceil_div(columns, settings["KEYS"]) * spans
@@ -59,7 +58,7 @@ def add_to_keys(total: jax.Array, *, in_order: bool, **operands: jax.Array) -> j
     )["total"]
 
 
-def _settings(q: jax.Array, rows: int, keys: int, **more: Any) -> dict[str, Any]:
+def _settings(q: jax.Array, rows: int, keys: int, warps: int) -> dict[str, Any]:
     heads, channels = q.shape[2:]
     head_tile = triton.next_power_of_2(heads)
     is_tight = channels > 128 or not has_large_shared_memory()
@@ -71,9 +70,9 @@ def _settings(q: jax.Array, rows: int, keys: int, **more: Any) -> dict[str, Any]
         "HEAD_TILE": head_tile,
         "KEYS": keys,
         "CHANNEL_TILE": tile_size(channels, 256),
-        "num_warps": 8,
+        "num_warps": 8 if head_tile > 64 else warps,
         "num_stages": 2 if is_tight else 3,
-    } | more
+    }
 
 
 @triton.jit

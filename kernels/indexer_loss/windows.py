@@ -17,7 +17,6 @@ from jax_dsa.kernels.common.tiles import LOG2_E, dot_tiles
 from jax_dsa.kernels.indexer_loss.seen import inside, read_windows, seen_by_any
 
 _ENOUGH_TASKS = 4096
-TUNE: dict[str, Any] = {}
 
 
 def lse_of_heads(
@@ -72,7 +71,7 @@ def _settings(q: jax.Array, scale: float) -> dict[str, Any]:
         "CHANNEL_TILE": tile_size(channels, 128 if channels <= 128 else 64),
         "num_warps": 8,
         "num_stages": 3 if has_room else 2,
-    } | TUNE
+    }
 
 
 @triton.jit

@@ -128,9 +128,7 @@ __device__ inline void consume(const Problem& problem, Shared& shared, int half)
       for (int panel = 0; panel < kPanels; ++panel) {
         const int stage = take_stage();
         const MatrixDescriptor keys = shared.stages[stage].describe();
-#ifndef NOFENCE
         fence_async_proxy();
-#endif
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kStepsPerPanel; ++step) {
