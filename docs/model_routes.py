@@ -108,10 +108,10 @@ def _attend(model: Model, q: jax.Array, is_decode: bool) -> jax.Array:
 def _loss(model: Model, **seen: Any) -> Any:
     indexer, attention = model
     index_q = jnp.zeros((1, PREFILL_QUERIES, indexer.heads, indexer.channels), jnp.bfloat16)
-    target = _queries(model, False), _keys(False, attention.groups or 1, attention.channels)
+    q, keys = _queries(model, False), _keys(False, attention.groups or 1, attention.channels)
 
-    def total(*operands: jax.Array) -> jax.Array:
-        return jax_dsa.indexer_loss(*operands, *target, **seen).sum()
+    def total(index_q: jax.Array, index_keys: jax.Array, weights: jax.Array) -> jax.Array:
+        return jax_dsa.indexer_loss(index_q, index_keys, weights, q, keys, **seen).sum()
 
     return jax.grad(total, (0, 1, 2))(index_q, _keys(False, indexer.channels), index_q[..., 0])
 

@@ -48,8 +48,8 @@ def refusal(
 
 def forward(*, value_dim: int, **call: Any) -> Arrays:
     q = call["q"]
-    out = jax.ShapeDtypeStruct((*q.shape[:-1], value_dim), q.dtype)
-    out, lse = _call(FORWARD, [], [out, jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32)], **call)
+    like = jax.ShapeDtypeStruct((*q.shape[:-1], value_dim), q.dtype)
+    out, lse = _call(FORWARD, [], [like, jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32)], **call)
     return {"out": out, "lse": lse}
 
 

@@ -41,7 +41,7 @@ def own_integers(name: str, x: Any) -> Any:
         x = np.int64(min(max(x, -(2**63)), 2**63 - 1))
     elif isinstance(x, list | tuple):
         on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
-        x = _as_array(name, x, np.asarray if on_host else jnp.asarray)
+        x = _as_array(name, x, np.asarray) if on_host else _as_array(name, x)
     if not isinstance(x, np.ndarray | np.generic):
         x = _as_array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):

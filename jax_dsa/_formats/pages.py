@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_dsa._core import checks
 from jax_dsa._core.dims import Dim, Shape
-from jax_dsa._core.row_op.sharding import take_along_rows, vary_alike
+from jax_dsa._core.row_op.sharding import left_to_xla, take_along_rows, vary_alike
 from jax_dsa._formats import byte_layouts
 from jax_dsa._formats.latents import QuantizedLatents, checked_latents
 from jax_dsa._formats.quantized import Quantized, checked_vectors, is_fp4
@@ -246,8 +246,7 @@ def _scatter(pool: jax.Array, keys: jax.Array, page: jax.Array, offset: jax.Arra
     if not _is_explicit(pool):
         return scatter(pool, keys, page, offset)
     # The scatter's own `out_sharding` does not reach its derivative.
-    automatic = jax.sharding.auto_axes(scatter, out_sharding=jax.typeof(pool).sharding)
-    return automatic(pool, keys, page, offset)
+    return left_to_xla(scatter, jax.typeof(pool).sharding)(pool, keys, page, offset)
 
 
 def _write_in_turn(

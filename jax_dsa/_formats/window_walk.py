@@ -111,7 +111,7 @@ class Walk:
             shape, self.sizes, together if cannot_gain else together_or_singly, carry
         )
 
-    def map[R](self, f: Callable[[Chunk, Span], R], rows: Mapping[str, Any], like: R) -> R:
+    def map[R](self, f: Callable[[Chunk, Span], R], rows: Mapping[str, Any], like: Any) -> R:
         """Joins the results of `f(chunk, entries)`. `like` has their whole shapes and dtypes."""
 
         def body(results: R, chunk: Chunk, entries: Span, queries: Span) -> R:

@@ -41,8 +41,8 @@ def project(
         inputs={
             "x": x,
             "up": up,
-            "cos": rotation and rotation.cos,
-            "sin": rotation and rotation.sin,
+            "cos": rotation.cos if rotation else None,
+            "sin": rotation.sin if rotation else None,
         },
         sizes={"tasks": tasks, "tokens": tokens},
         outputs={"out": jax.ShapeDtypeStruct((entries, tokens, heads, width), x.dtype)},

@@ -30,7 +30,7 @@ def compressor_of(group, width, overlap):
 
 @jax.jit
 def compress(compressor, x, positions, stored=None, recent=None, page_table=None):
-    placing = {"page_table": page_table, "starts": None, "context_axis": None}
+    placing = {"page_table": page_table} | dict.fromkeys(["segment_ids", "starts", "context_axis"])
     layout = lay_out(x, positions, compressor.group, stored, **placing)
     if stored is None:
         return layout.packed(compressor(x, layout, None)[0])

@@ -108,8 +108,10 @@ def test_fsdp_gathers_each_matrix_once_and_moves_no_activation(name, kind):
     [("v3.2", AUTO, False), ("v3.2", EXPLICIT, True), ("v4", EXPLICIT, False), ("v4", AUTO, True)],
     ids=str,
 )
-def test_with_split_heads_the_loss_is_summed_and_nothing_is_gathered(name, kind, dense):
+def test_with_split_heads_the_loss_is_summed_and_no_head_is_gathered(name, kind, dense):
     moved = collectives_of_a_step(name, kind, P("data"), {"heads": "model"}, dense)
+    # Every device holds all of V4's sinks, so it needs all of their gradient: a number a head.
+    assert sum(map(np.prod, moved.pop("all-gather", []))) in (0, layer_of(name).config.heads)
     assert moved.keys() == {"all-reduce"}
 
 

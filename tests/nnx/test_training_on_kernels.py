@@ -1,6 +1,7 @@
 """Both stages of training on the GPU, at the published widths, as a trainer would run them."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -14,6 +15,9 @@ SMALL, TOKENS = {"hidden_size": 256, "q_rank": 128}, 512
 IDS = np.int32([[3] * 301 + [1] * 190 + [0] * 21, [0] * 5 + [2] * 507])
 POSITIONS = np.int32([np.r_[:301, :190, :21], np.r_[:5, :507]])
 ZIGZAG = np.arange(TOKENS).reshape(8, -1)[[0, 7, 1, 6, 2, 5, 3, 4]].ravel()
+
+# XLA may skip a rounding to bfloat16 in one program and not in another, which FP4 magnifies.
+jit = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
 def layer_of(name, implementation):
@@ -36,11 +40,11 @@ def test_a_zigzag_batch_under_a_policy_agrees_with_the_reference_in_order(name, 
         return total + result.indexer_loss.sum(), (result.out, result.indexer_loss)
 
     x = np.where(IDS[..., None] == 0, np.nan, normal(2, TOKENS, 256))
-    gradients, by_token = jax.jit(jax.grad(jax.checkpoint(loss, policy=KEEP), has_aux=True))(
+    gradients, by_token = jit(jax.grad(jax.checkpoint(loss, policy=KEEP), has_aux=True))(
         layer_of(name, None), x[:, ZIGZAG], POSITIONS[:, ZIGZAG], segment_ids=IDS[:, ZIGZAG]
     )
     ours = gradients, [np.asarray(part)[:, np.argsort(ZIGZAG)] for part in by_token]
-    reference = jax.jit(jax.grad(loss, has_aux=True))(
+    reference = jit(jax.grad(loss, has_aux=True))(
         layer_of(name, "xla"), x, np.where(IDS == 0, -1, POSITIONS)
     )
     # The two round to bfloat16 at different points, and may swap keys that all but tie.

@@ -138,7 +138,12 @@ def take_along_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
     labels = tuple(map(str, range(indices.ndim)))
     placement = Placement.following([labels, (*labels[:-1], None)], types)
     sharding = NamedSharding(meshes[0], placement.spec(labels))
-    return jax.sharding.auto_axes(take, out_sharding=sharding)(x, indices)
+    return left_to_xla(take, sharding)(x, indices)
+
+
+def left_to_xla(f: Callable[..., Any], result: NamedSharding) -> Callable[..., Any]:
+    """Runs `f` with the explicit axes automatic. Those of a surrounding `shard_map` stay manual."""
+    return jax.sharding.auto_axes(f, axes=result.mesh.explicit_axes, out_sharding=result)
 
 
 def vary_alike[T](tree: T) -> T:

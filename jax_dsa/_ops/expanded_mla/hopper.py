@@ -34,7 +34,7 @@ def backward(**call: Any) -> Arrays:
 
 def _expanded(
     *, q: jax.Array, latents: jax.Array, up: jax.Array, rotation: Rotation, **_: Any
-) -> Arrays:
+) -> dict[str, Any]:
     fixed, key_tails = jnp.split(latents, [up.shape[1]], axis=-1)
     return {
         "table": jnp.einsum("bnc,bche->bnhe", fixed, up),

@@ -75,7 +75,7 @@ def indexer_loss(
     indexer = _checked_indexer(index_q, index_keys, weights, q, k)
     batches = {"index_q": indexer["index_q"].shape[:-3], "q": q.shape[:-3], "k": k.shape[:-3]}
     batches["index_keys"] = indexer["index_keys"].shape[:-2]
-    attention = {"q": in_groups(q, k.shape[-2]), "keys": k}
+    attention: dict[str, Any] = {"q": in_groups(q, k.shape[-2]), "keys": k}
     if lse is not None:
         attention["lse"] = _checked_lse(lse, q, k)
         batches["lse"] = attention["lse"].shape[:-3]
@@ -85,7 +85,7 @@ def indexer_loss(
         "memory_budget": checks.memory_budget(memory_budget),
         "implementation": implementation,
     }
-    settings = common | {
+    settings: dict[str, Any] = common | {
         "deterministic": checks.flag("deterministic", deterministic),
         "wanted": ["loss"],
     }

@@ -279,7 +279,7 @@ class SparseAttention(nnx.Module):
             out = project(self.o_proj, jax.lax.collapse(out, 2))
             if scoring is None or self.indexer is None:
                 return out, None
-            options = {"lse": lse, "scale": self.scale, "deterministic": self.fixed_order}
+            options: Any = {"lse": lse, "scale": self.scale, "deterministic": self.fixed_order}
             scoring = scoring._replace(keys=index_keys)
             return out, self.indexer._loss(scoring, absorbed, keys, seen["indices"], **options)
 

@@ -358,8 +358,8 @@ class CompressedAttention(nnx.Module):
         if cache is None:
             seen = window_in_call(rule.as_floats(keys), ordered, config.window)
         else:
-            keys, state = rule.for_cache(keys), cache["state"]
-            seen, ring, is_lost = window_in_cache(keys, ordered, config.window, state)
+            stored, state = rule.for_cache(keys), cache["state"]
+            seen, ring, is_lost = window_in_cache(stored, ordered, config.window, state)
             cache = cache | {"state": state | ring}
         *chosen, is_lost = layout.as_given((seen.indices, seen.starts, seen.ends, is_lost))
         return KeySet(seen.kv, *chosen), cache, is_lost

@@ -12,7 +12,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_dsa._core import checks
 from jax_dsa._core.checkpoint_names import ATTENTION
 from jax_dsa._core.dims import Dim, is_symbolic_dim
-from jax_dsa._core.numerics import einsum
 from jax_dsa._formats.candidates import Candidates
 from jax_dsa._formats.quantized import Quantized, quantize_fp4, quantize_fp8
 from jax_dsa._formats.windows import clipped, inside
@@ -208,7 +207,12 @@ class IndexerSteps(nnx.Module):
         # One product, where `hadamard` would make a pass over the queries for each butterfly.
         channels = np.arange(x.shape[-1])
         signs = np.where(np.bitwise_count(channels[:, None] & channels) % 2, -1, 1)
-        spread = einsum("...c,cd->...d", x, jnp.asarray(signs, x.dtype))
+        # The highest precision would slow the gradient of narrower floats, and gain them nothing.
+        options: Any = {"precision": "highest" if x.dtype == jnp.float32 else None}
+        signs = jnp.asarray(signs, x.dtype)
+        spread = jnp.einsum(
+            "...c,cd->...d", x, signs, preferred_element_type=jnp.float32, **options
+        )
         return (spread * len(channels) ** -0.5).astype(x.dtype)
 
     def _quantize(self, x: jax.Array) -> Keys:

@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_dsa._core import checks
 from jax_dsa._core.dims import Dim, ceil_div
+from jax_dsa._core.row_op.sharding import left_to_xla
 from jax_dsa._formats.pages import PagedKeys, physical_slots, write_keys
 from jax_dsa._formats.windows import causal_ends
 from jax_dsa.nnx._layers.caches import size_of
@@ -339,5 +340,5 @@ def write_rows(rows: jax.Array, new: jax.Array, columns: jax.Array) -> jax.Array
     # The batch axis stays a batch axis of the scatter, so devices write their own rows.
     sharding = jax.typeof(rows).sharding
     if sharding.mesh.explicit_axes:
-        return jax.sharding.auto_axes(jax.vmap(write), out_sharding=sharding)(rows, new, columns)
+        return left_to_xla(jax.vmap(write), sharding)(rows, new, columns)
     return jax.vmap(write)(rows, new, columns)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_dsa._core.dims import as_int32
-from jax_dsa._core.row_op.sharding import take_along_rows
+from jax_dsa._core.row_op.sharding import left_to_xla, take_along_rows
 from jax_dsa.nnx._layers.gathering import gathered
 
 
@@ -84,4 +84,4 @@ def _row_by_row(f: Callable[..., Any], *arrays: jax.Array) -> Any:
         return jax.tree.map(lambda x: gathered(x, 1), jax.vmap(f)(*rows))
     split = max(explicit, key=lambda sharding: sharding.spec[0] is not None)
     sharding = split.update(spec=P(split.spec[0]))
-    return jax.sharding.auto_axes(jax.vmap(f), out_sharding=sharding)(*rows)
+    return left_to_xla(jax.vmap(f), sharding)(*rows)

@@ -26,7 +26,7 @@ def on_own_pages[R](
     **options: Hashable,
 ) -> R:
     """`call(layer, **arrays, **options)` on each device's part of the first axis of all arrays."""
-    axes = page_axis if isinstance(page_axis, tuple) else (page_axis,)
+    axes: tuple[Any, ...] = page_axis if isinstance(page_axis, tuple) else (page_axis,)
     if arrays["cache"] is None or arrays["page_table"] is None:
         raise ValueError(f"page_axis needs a cache and a page_table, got {page_axis!r} without")
     mesh = _mesh_of(arrays["x"], arrays["cache"])

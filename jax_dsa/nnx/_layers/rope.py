@@ -106,10 +106,10 @@ class Rope:
         angles = positions[..., None].astype(jnp.float32) * frequencies
         magnitude = float(self.yarn.magnitude) if self.yarn else 1.0
         # Without the barrier, XLA works out the sines again for every head.
-        tables = lax.optimization_barrier(
+        cos, sin = lax.optimization_barrier(
             (magnitude * jnp.cos(angles), magnitude * jnp.sin(angles))
         )
-        return Rotation(*tables, is_interleaved=self.layout == "interleaved")
+        return Rotation(cos, sin, is_interleaved=self.layout == "interleaved")
 
     def _frequencies(self) -> np.ndarray:
         pair = np.arange(self.channels // 2)
