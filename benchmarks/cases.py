@@ -22,6 +22,7 @@ class Jax:
     reference: bool = False  # Ours, but plain JAX by design: no kernel is looked for.
     replaced_ops: tuple[str, ...] = ()  # HLO ops that would show part of it to be the reference.
     x64: bool = False
+    compiler_options: tuple[tuple[str, Any], ...] = ()
     check: Check | None = None  # Replaces the case's.
     calls: int | None = None  # Replaces the case's, for a much slower contender.
 

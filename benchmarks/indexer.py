@@ -3,6 +3,7 @@
 Prefill inputs are (q, keys, weights, ends); decode's are (q, pool, page_table, weights, ends).
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,9 +15,11 @@ import numpy as np
 
 import jax_dsa
 from benchmarks.arrays import normal, sample_rows, scramble, to_numpy
-from benchmarks.cases import Check, Jax
+from benchmarks.cases import Case, Check, Jax
+from benchmarks.models import distinct
 
-MODELS = ((64, 2048), (32, 512))  # (heads, k) of DeepSeek-V3.2 and V4.1.
+MODELS = distinct(lambda model: (model.indexer.heads, model.indexer.k))
+USUAL_MODELS = (64, 2048), (32, 2048), (32, 512)  # DeepSeek-V3.2, GLM-5 and DeepSeek-V4.1.
 HEAD_SIZE = 128
 PAGE_SIZE = 64
 REPLACED_OPS = ("stablehlo.dot_general", "chlo.top_k")  # The reference's scoring and selection.
@@ -28,6 +31,14 @@ BFLOAT16_TOLERANCE = 3e-2
 _TOPICS = 256
 _SPAN = 64  # Neighbouring keys that share a topic.
 _KEYS_AT_ONCE = 1 << 19
+
+
+def note(names: list[str]) -> str:
+    return f"The shape of {', '.join(f'`{name}`' for name in names)}."
+
+
+def named(heads: int, k: int, case: Case) -> Case:
+    return dataclasses.replace(case, name=f"{heads} heads, k={k}, {case.name}")
 
 
 def _quantize(x: jax.Array, fp4: bool) -> Any:

@@ -35,7 +35,7 @@ def compile_jax(contender: Jax, shapes: Any, calls: int, device: Any) -> jax.sta
         lowered = jax.jit(chain).lower([shapes] * calls)
         if contender.ours and not contender.reference and device.platform == "gpu":
             check_kernels(lowered.as_text(), contender.replaced_ops)
-        return lowered.compile()
+        return lowered.compile(dict(contender.compiler_options))
 
 
 def check_kernels(lowered_text: str, replaced_ops: Sequence[str]) -> None:

@@ -155,8 +155,8 @@ def train(model: LanguageModel, stage: Stage, data: Iterator[Batch]) -> History:
         progress.set_postfix(history[-1], refresh=False)
         if done in (1, stage.steps) or done % interval == 0:
             progress.write(f"  step {done:4}: {summary(history[-1:])}")
-    speed = batch.tokens.size / np.diff(times).mean()
-    print(f"  {speed:,.0f} tokens a second, after the first step, which compiles")
+    speed = batch.tokens.size / np.median(np.diff(times))
+    print(f"  {speed:,.0f} tokens a second, in the median step")
     return history
 
 

@@ -11,13 +11,15 @@ from benchmarks.peers import sglang_kernels
 
 Tensor = Any
 
+_FEWEST_HEADS = 16
+
 
 def scores(q: Any, keys: Any, weights: Tensor, ends: Tensor) -> Callable[[], Tensor]:
     import deep_gemm
 
-    weights, starts = weights * q.scales[..., 0], ends.new_zeros(len(ends))
+    (values, weights), starts = _queries(q, weights), ends.new_zeros(len(ends))
     keys_and_scales = keys.values, keys.scales[:, 0]
-    return lambda: deep_gemm.fp8_mqa_logits(q.values, keys_and_scales, weights, starts, ends, False)
+    return lambda: deep_gemm.fp8_mqa_logits(values, keys_and_scales, weights, starts, ends, False)
 
 
 def prefill(q: Any, keys: Any, weights: Tensor, ends: Tensor, k: int) -> Callable[[], Tensor]:
@@ -34,11 +36,21 @@ def decode(
 
     pages, page_size, _ = pool.values.shape
     cache, width = page_bytes(pool).view(pages, page_size, 1, -1), page_table.shape[1] * page_size
-    weights = (weights * q.scales[..., 0]).flatten(0, 1)
+    values, weights = _queries(q, weights)
     plan = deep_gemm.get_paged_mqa_logits_metadata(ends, page_size, deep_gemm.get_num_sms())
     select = sglang_kernels.selector("float32", ends.flatten(), k, prefill=False)
-    operands = q.values, cache, weights, ends, page_table, plan, width
+    operands = values, cache, weights.flatten(0, 1), ends, page_table, plan, width
     return lambda: select(deep_gemm.fp8_paged_mqa_logits(*operands, False))
+
+
+def _queries(q: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and the scaled weights, with zeros up to the fewest heads that DeepGEMM takes."""
+    import torch
+    from torch.nn.functional import pad
+
+    missing = max(_FEWEST_HEADS - weights.shape[-1], 0)
+    values = pad(q.values.view(torch.uint8), (0, 0, 0, missing)).view(q.values.dtype)
+    return values, pad(weights * q.scales[..., 0], (0, missing))
 
 
 def page_bytes(pool: Any) -> Tensor:

@@ -13,14 +13,14 @@ SHAPES = tuple(itertools.product((1, 16, 64, 256), (8192, 32768, 131072)))
 def tables(smoke: bool) -> list[Table]:
     found = []
     for clustered in (False, True):
-        for heads, k in ((4, 8),) if smoke else indexer.MODELS:
+        for (heads, k), names in ({(4, 8): ["small"]} if smoke else indexer.MODELS).items():
             pair = Torch("DeepGEMM + SGLang", functools.partial(deepgemm.decode, k=k))
             cases = [
                 case(batch, keys, heads, k, [indexer.our_decode(k), pair], clustered)
                 for batch, keys in (((2, 256),) if smoke else SHAPES)
             ]
             title = f"Decode, {heads} heads, k={k}, {'clustered' if clustered else 'random'} inputs"
-            found.append(Table(title, cases))
+            found.append(Table(title, cases, indexer.note(names)))
     return found
 
 

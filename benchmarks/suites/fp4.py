@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import indexer
 from benchmarks.cases import Case, Check, Jax, Table, Torch
+from benchmarks.models import MODELS
 from benchmarks.peers import sglang_fp4
 from benchmarks.suites import decode, prefill
 
@@ -16,7 +17,8 @@ DECODE = ((1, 32768), (16, 32768), (64, 32768), (64, 131072), (256, 131072))
 
 def tables(smoke: bool) -> list[Table]:
     prefills, decodes = [], []
-    for heads, k in ((4, 8),) if smoke else indexer.MODELS:
+    models = [x.indexer[:2] for x in MODELS.values() if x.indexer.format == "fp4"]
+    for heads, k in ((4, 8),) if smoke else models:
         for shape in ((16, 256),) if smoke else PREFILL:
             fp8 = prefill.case(*shape, heads, k, [indexer.our_prefill(k)])
             peer = functools.partial(sglang_fp4.prefill, k=k)

@@ -18,6 +18,7 @@ from jax_dsa.nnx import PRESETS, SparseAttention
 
 DECODE_STEPS = 32
 PROMPTS = 2048, 4096, 8192
+CONCURRENT = (("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"),)
 TOLERANCE = 0.1  # Of the norm. Both round to bfloat16, and near ties may choose other keys.
 
 type Attend = Callable[..., Any]
@@ -36,7 +37,10 @@ def tables(smoke: bool) -> list[Table]:
         for model, layer in layers.items()
         for tokens in ([16] if smoke else PROMPTS)
     ]
-    note = "Prefill is the last chunk of its context. Training includes the indexer's loss."
+    note = (
+        "Prefill is the last chunk of its context. Training includes the indexer's loss. The "
+        "concurrent column lets XLA's command buffers run independent kernels side by side."
+    )
     return [
         Table("Layer", cases, note),
         Table("Layer, peak memory", cases, measure="peak"),
@@ -94,7 +98,11 @@ def _case(layer: Any, run: Callable[..., Any], batch: int, tokens: int, context:
         functools.partial(run, f) for f in (SparseAttention.__call__, dense_mask.attend)
     )
     inputs = functools.partial(_inputs, layer, batch, tokens, context)
-    return _compared(name, inputs, ours, "dense mask", masked, answers=(masked, ours))
+    case = _compared(name, inputs, ours, "dense mask", masked, answers=(masked, ours))
+    if run is not _decode:
+        return case
+    concurrent = Jax("jax_dsa, concurrent", ours, ours=True, compiler_options=CONCURRENT)
+    return dataclasses.replace(case, contenders=[*case.contenders, concurrent])
 
 
 def _prompt_case(model: str, layer: Any, tokens: int) -> Case:
