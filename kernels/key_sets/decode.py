@@ -24,7 +24,6 @@ def load_latents(
     SLOTS: tl.constexpr = rows.shape[0]
     if FORMAT.code == "e2m1":
         pairs = load_tile(values, rows, has_row, 0, FORMAT.value_bytes, QUANTIZED_TILE // 2)
-        pairs = pairs.to(tl.uint32)  # Narrower steps gave wrong values with Triton 3.6.
         unscaled = _from_e2m1(tl.interleave(pairs & 15, pairs >> 4))
     else:
         places = rows[:, None] * FORMAT.value_bytes + tl.arange(0, QUANTIZED_TILE)[None, :]
@@ -82,5 +81,6 @@ def _from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _from_e2m1(codes: tl.tensor) -> tl.tensor:
-    bits = (codes & 7) << 22 | (codes & 8) << 28
-    return bits.to(tl.float32, bitcast=True) * 2.0**126
+    codes = codes.to(tl.uint16)
+    bits = (codes & 7) << 9 | (codes & 8) << 12
+    return (bits.to(tl.float16, bitcast=True) * 16384).to(tl.float32)
