@@ -19,7 +19,7 @@ from jax_dsa._formats.windows import clipped
 type Chunk = dict[str, Any]  # Row operands `[b, t, ...]`, with clipped `starts` and `ends`.
 
 _TILE_KEYS = 256
-_HEADS_PER_READ = 128  # Reading a key costs about as much as its products with so many heads.
+_HEADS_PER_READ = 32  # Reading a key costs about as much as its products with so many heads.
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,21 @@ class Walk:
             return body(carry, take(rows, *spans), *spans)
 
         def together_or_singly(carry: C, entries: Span, queries: Span) -> C:
+            chunk = take(rows, entries, queries)
+
             def one_query(index: jax.Array, carry: C) -> C:
                 entry, query = jnp.divmod(index, as_int32(queries.size))
                 return together(carry, _one_of(entries, entry), _one_of(queries, query))
 
+            def all_queries(zero: jax.Array, carry: C) -> C:
+                # XLA would move work that ignores the counter out of the loop, and always do it.
+                windows = {name: chunk[name] + zero for name in ("starts", "ends")}
+                return body(carry, chunk | windows, entries, queries)
+
             # Two loops, of which one is empty. A `cond` would copy the carry.
-            singly = self._lie_apart(take({"starts": starts, "ends": ends}, entries, queries))
+            singly = self._lie_apart(chunk)
             rounds = jnp.where(singly, 0, as_int32(1))
-            carry = lax.fori_loop(0, rounds, lambda _, x: together(x, entries, queries), carry)
+            carry = lax.fori_loop(jnp.int32(0), rounds, all_queries, carry)
             rounds = jnp.where(singly, as_int32(entries.size * queries.size), 0)
             return lax.fori_loop(jnp.int32(0), rounds, one_query, carry)
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import jax_dsa
 from jax_dsa import Candidates, KeySet, PagedKeys
+from jax_dsa._formats.window_walk import Walk
 from jax_dsa._ops.attention import windows_reference
 from jax_dsa._ops.indexer import reference, selection_reference
 from jax_dsa._ops.indexer_loss import reference as loss_reference
@@ -104,6 +105,28 @@ def test_other_packed_sequences_add_no_work(work_of, op, queries):
         )
 
     assert work(8) <= 1.2 * work(1)
+
+
+def test_the_compiler_does_not_also_run_the_way_that_was_not_taken():
+    """`work_of` cannot tell, because its callbacks have effects, which keep them in their loops."""
+    sizes = []
+
+    def record(ends):
+        sizes.append(ends.size)
+        return ends
+
+    def walk_over(rows):
+        walk = Walk(positions=8 * LENGTH, heads=HEADS, sizes=(1, 8))
+        return walk.map(
+            lambda chunk, _: jax.pure_callback(record, chunk["ends"], chunk["ends"]),
+            rows,
+            rows["ends"],
+        )
+
+    starts = np.arange(8, dtype=np.int32)[None] * LENGTH
+    rows = {"q": starts, "starts": starts, "ends": starts + LENGTH}
+    assert_array_equal(jax.jit(walk_over)(rows), rows["ends"])
+    assert sizes == [1] * 8
 
 
 def test_short_sequences_do_not_pay_for_a_long_one(work_of):
