@@ -47,8 +47,9 @@ def attention(
 ) -> Arrays:
     entries, queries, _groups, heads, channels = q.shape
     tiles = tiles_for(q, value_dim, is_latent=True)
-    if any(each.format for each in sets):  # Decoding more slots at once would spill registers.
-        tiles = replace(tiles_for(q, QUANTIZED_TILE.value, is_latent=True), SLOTS=16)
+    if any(each.format for each in sets):
+        tiles = tiles_for(q, QUANTIZED_TILE.value, is_latent=True)
+        tiles = replace(tiles, SLOTS=_slots_to_decode(sets))
     tasks = entries * queries * ceil_div(heads, tiles.HEADS)
     splits = _splits(sets, tasks, tiles.workers)
     inputs = {"q": q, "sinks": sinks if splits == 1 else None}
@@ -79,6 +80,16 @@ def attention(
         num_stages=3,
     )
     return combined(results, q, sinks, tiles.VALUE)
+
+
+def _slots_to_decode(sets: Sequence[FoldedSet]) -> int:
+    """The fewest that a product takes, since more would spill registers.
+
+    Before Triton 3.8, a product with unpacked FP4 spans 32 slots, and counts each of 16 twice.
+    """
+    has_fp4 = any(each.format and FORMATS[each.format].code == "e2m1" for each in sets)
+    major, minor = map(int, triton.__version__.split(".")[:2])
+    return 32 if has_fp4 and (major, minor) < (3, 8) else 16
 
 
 def _splits(sets: Sequence[FoldedSet], tasks: Dim, workers: int) -> int:

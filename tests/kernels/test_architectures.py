@@ -78,7 +78,7 @@ def attention(channels, value_dim, is_latent, **options):
     return jax.grad(total, (0, 1, 2)), *operands, array(1, 16384, dtype=jnp.int32)
 
 
-def key_sets(channels, *formats):
+def key_sets(channels, *formats, heads=128):
     def attend(q, pools, table, indices):
         window, chosen = (PagedKeys(pool, table) for pool in pools)
         sets = [KeySet(window, starts=9, ends=99), KeySet(chosen, indices)]
@@ -90,7 +90,7 @@ def key_sets(channels, *formats):
         for format in formats
     ]
     integers = array(99, dtype=jnp.int32), array(256, 2048, dtype=jnp.int32)
-    return attend, array(256, 128, channels), pools, *integers
+    return attend, array(256, heads, channels), pools, *integers
 
 
 def shared_keys(channels, has_indices, **options):
@@ -192,8 +192,33 @@ def compiled(monkeypatch):
     return results
 
 
+@pytest.fixture
+def products(monkeypatch):
+    """For each matrix product on `mma`, the terms in its sum and those that four threads hold.
+
+    If they hold more than there are, some are copies, and Triton adds those too.
+    """
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    found, lay_out = [], CUDABackend.make_ttgir
+    left_operand = re.compile(r"tt\.dot .*? : tensor<(?:\d+x)+(\d+)x[a-z][^*]*kWidth = (\d+)")
+
+    def record(*arguments):
+        module = lay_out(*arguments)
+        found.extend((int(n), 4 * int(width)) for n, width in left_operand.findall(str(module)))
+        return module
+
+    monkeypatch.setattr(CUDABackend, "make_ttgir", staticmethod(record))
+    return found
+
+
+def assert_each_term_counts_once(products):
+    assert products
+    assert [(terms, held) for terms, held in products if held > terms] == []
+
+
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_fits_the_chip(capability, compiled, monkeypatch, tmp_path):
+def test_every_kernel_fits_the_chip(capability, compiled, products, monkeypatch, tmp_path):
     from triton.backends.nvidia.compiler import get_ptxas
 
     monkeypatch.setattr(gpu, "_ASSUMED_CAPABILITY", capability)
@@ -204,8 +229,24 @@ def test_every_kernel_fits_the_chip(capability, compiled, monkeypatch, tmp_path)
     assert {each.name for each in compiled} >= kernel_names() - needs_fp8
     sizes = [(each.name, each.shared_mem_bytes) for each in compiled]
     assert [each for each in sizes if each[1] > SHARED_BYTES[capability]] == []
+    assert_each_term_counts_once(products)
     for each in compiled:  # The assembler knows which instructions a chip and a PTX version have.
         (tmp_path / "kernel.ptx").write_text(each.binary)
         target = re.search(rf"\.target (sm_{capability}a?)\b", each.binary)[1]
         command = [get_ptxas(capability).path, "-O0", f"-arch={target}", "kernel.ptx"]
         subprocess.run(command, cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_small_tiles_of_fp4_count_each_term_once(capability, compiled, products, monkeypatch):
+    monkeypatch.setattr(gpu, "_ASSUMED_CAPABILITY", capability)
+    calls = [key_sets(512, "v4.1", "v4.1_fp4", heads=heads) for heads in (1, 64)]
+    keys = PagedKeys(vectors("fp4", 64, 16, 32), array(64, dtype=jnp.int32))
+    for format in ("fp4", BF16, F32):
+        operands = vectors(format, 1, 4, 32), keys, array(1, 4)
+        calls.append((partial(jax_dsa.indexer_scores, ends=99, **TRITON), *operands))
+    for call, *operands in calls:
+        jax.jit(call).trace(*operands).lower(lowering_platforms=("cuda",))
+
+    assert_each_term_counts_once(products)
+    assert max(each.shared_mem_bytes for each in compiled) <= SHARED_BYTES[capability]
