@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from jax_dsa import indexer_loss
 from jax_dsa.nnx import Indexer, Router, RouterConfig, SparseAttention
 from jax_dsa.nnx._layers.order import order_of
 from tests.compatibility.compiling import quick_jit
@@ -137,6 +138,20 @@ def test_an_indexer_gives_keys_and_windows_along_the_row():
     assert (got.ends - got.starts).clip(0)[1, :6].tolist() == [1, 2, 3, 4, 0, 0]
 
 
+def test_an_indexer_warms_up_on_a_row_that_is_sorted_as_the_manual_says():
+    q, k = normal(2, 32, 2, 8), normal(2, 32, 1, 8)
+
+    @quick_jit
+    def loss(x, q, k, positions, ids):
+        own = LAYER.indexer(x, x[..., :RANK], positions, segment_ids=ids)
+        return indexer_loss(own.q, own.keys, own.weights, q, k, starts=own.starts, ends=own.ends)
+
+    order = SHUFFLE[np.lexsort(moved(SHUFFLE, POSITIONS, IDS))]
+    rows, expected = np.arange(2)[:, None], loss(X, q, k, POSITIONS, IDS)
+    assert expected.any()
+    assert_close(loss(*(x[rows, order] for x in (X, q, k, POSITIONS, IDS))), expected[rows, order])
+
+
 def test_a_group_that_lacks_a_token_makes_no_key():
     layer, x = build(Indexer, COMPRESSED), normal(1, 11, HIDDEN)
     positions, ids = np.r_[0:5, 6:12][None], np.ones((1, 11), int)
@@ -160,6 +175,27 @@ def test_a_cache_takes_tokens_in_any_order_and_refuses_sequences_that_collide(is
     assert_close(np.r_[back(SHUFFLE, first.out)[0, :29], last[0]], expected[:30])
     assert np.isnan(first.out[1]).all() and not last[1].any()
     assert not any(part[1].any() for part in jax.tree.leaves(first.cache))
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_a_cache_still_tells_a_tokenizers_padding_by_its_positions(is_compressed):
+    layer = model("v4").layers[1] if is_compressed else LAYER
+    x, ids = normal(2, 13, layer.config.hidden_size), np.ones((2, 13), np.int32)
+    prefill = quick_jit(lambda p: layer(x, p, segment_ids=ids, cache=layer.init_cache(2, 16)))
+    padded = prefill(np.int32([np.r_[0:10, 1, 1, 1], np.r_[0, 0, 0, 0:10]]))
+    expected = prefill(np.int32([np.r_[0:10, -1, -1, -1], np.r_[-1, -1, -1, 0:10]]))
+    assert np.isfinite(padded.out).all()
+    jax.tree.map(assert_array_equal, padded, expected)
+
+
+def test_an_indexer_shows_that_sequences_collide():
+    indexer, x = LAYER.indexer, np.nan_to_num(X)
+    ids, cache = np.int32([[1] * 32, IDS[1]]), indexer.init_cache(2, 32)
+    got = quick_jit(
+        lambda: indexer(x, x[..., :RANK], POSITIONS[1:], segment_ids=ids, cache=cache)
+    )()
+    assert np.isfinite(got.weights[0]).all() and np.isnan(got.weights[1]).all()
+    assert (got.indices[1] == -1).all()
 
 
 def test_packed_pages_take_tokens_in_any_order():
@@ -212,6 +248,7 @@ def test_one_export_serves_all_sizes():
     [
         (IDS[0], ValueError, r"segment_ids must have shape \(2, 32\) or \(1, 32\), got \(32,\)"),
         (IDS > 0, TypeError, "segment_ids must hold integers, got bool"),
+        (np.int64(IDS) << 32, ValueError, "segment_ids must fit int32 unless jax_enable_x64"),
     ],
 )
 def test_bad_segment_ids(ids, error, message):

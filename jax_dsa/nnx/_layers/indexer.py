@@ -162,6 +162,7 @@ class Indexer(IndexerSteps):
         chosen = self._select(
             layout.without_padding(x), layout.without_padding(q_latent), layout, cache
         )
+        chosen = chosen._replace(weights=layout.showing_refusals(chosen.weights))
         if segment_ids is None or cache is not None or config.compression > 1:
             return chosen
         return _along_the_row(chosen, layout)

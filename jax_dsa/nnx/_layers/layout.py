@@ -193,11 +193,14 @@ def lay_out(
     if segment_ids is not None:
         positions = jnp.where(segment_ids == 0, -1, positions)
     if segment_ids is not None and tokens != 1:
-        order, is_refused = _order_in_cache(segment_ids, positions, starts)
-        positions = jnp.where(is_refused, -1, order.apply(positions))
+        is_refused = _sequences_collide(segment_ids, positions, starts)
+        positions = jnp.where(is_refused, -1, positions)
+    positions = without_repeats(positions, starts, compression)  # Sorting would break its runs.
+    if is_refused is not None:
+        order, _ = _order_in_cache(positions, starts)
+        positions = order.apply(positions)
         if is_packed:
             starts, sequences = jax.tree.map(order.apply, (starts, sequences))
-    positions = without_repeats(positions, starts, compression)
     earlier = earlier_in_run(positions, starts)
     starts = jnp.zeros_like(positions) if starts is None else starts
     first_column = None
@@ -222,13 +225,17 @@ def _by_segments(segment_ids: jax.Array, positions: jax.Array | None, compressio
     return _within_call(ordered, earlier, compression, is_packed=True)._moved(order.undo, order)
 
 
-def _order_in_cache(
+def _order_in_cache(positions: jax.Array, starts: jax.Array | None) -> tuple[Order, jax.Array]:
+    return order_of(jnp.zeros_like(positions) if starts is None else starts, positions)
+
+
+def _sequences_collide(
     segment_ids: jax.Array, positions: jax.Array, starts: jax.Array | None
-) -> tuple[Order, jax.Array]:
-    """The order, and the rows in which two sequences would overwrite each other."""
-    order, earlier = order_of(jnp.zeros_like(positions) if starts is None else starts, positions)
+) -> jax.Array:
+    """`[B, 1]`: whether two sequences of a row would overwrite each other."""
+    order, earlier = _order_in_cache(positions, starts)
     ids = order.apply(segment_ids)
-    return order, ((earlier > 0) & (ids != delayed(ids, 1))).any(1, keepdims=True)
+    return ((earlier > 0) & (ids != delayed(ids, 1))).any(1, keepdims=True)
 
 
 def _within_call(
@@ -270,7 +277,11 @@ def checked_table(page_table: Any, x: jax.Array) -> jax.Array:
 
 def checked_ids(name: str, ids: Any) -> jax.Array:
     """They keep their type, since large ones would otherwise saturate to the same id."""
-    return jnp.asarray(checks.own_integers(name, ids))
+    ids = checks.own_integers(name, ids)
+    dtype = jax.dtypes.canonicalize_dtype(ids.dtype)
+    if dtype != ids.dtype and (ids.astype(dtype) != ids).any():
+        raise ValueError(f"{name} must fit {dtype} unless jax_enable_x64 is set, got larger ones")
+    return jnp.asarray(ids)
 
 
 def per_token(
