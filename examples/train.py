@@ -2,7 +2,7 @@
 
 The model trains with dense attention, warms up its indexers, and goes on with sparse attention.
 It is then saved and restored, and both copies write from a paged cache. It takes a few minutes on
-one CPU core, and shares its batches and parameters between all the devices that JAX sees.
+one CPU core, and shares its batches and parameters between 1, 2, 4 or 8 devices.
 """
 
 import argparse
@@ -250,6 +250,10 @@ def parse_arguments(longest_row: int) -> argparse.Namespace:
         parser.error(f"--steps must be at least 10, got {arguments.steps}")
     if not 0 < arguments.length <= longest_row:
         parser.error(f"--length must be from 1 to {longest_row}, got {arguments.length}")
+    try:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out must be a folder: {error}")
     return arguments
 
 
@@ -258,7 +262,6 @@ def main() -> None:
     text, held_out_text = np.split(book, [len(book) * 19 // 20])
     arguments = parse_arguments(longest_row=len(held_out_text) - 1)
     config = MODELS[arguments.model](jnp.dtype(arguments.dtype))
-    arguments.out.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M-"), dir=arguments.out))
 
     devices = math.gcd(jax.device_count(), ROWS)  # Each one needs the same number of rows.
