@@ -63,6 +63,8 @@ def _settings(q: jax.Array, rows: int, keys: int, warps: int) -> dict[str, Any]:
     head_tile = triton.next_power_of_2(heads)
     is_tight = channels > 128 or not has_large_shared_memory()
     rows, keys = (rows // 2, keys // 2) if is_tight else (rows, keys)
+    if channels > 128 and not has_large_shared_memory():  # 128 heads alone take 64 KB.
+        keys //= 2
     return {
         "HEADS": heads,
         "CHANNELS": channels,
