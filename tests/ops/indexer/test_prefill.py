@@ -185,6 +185,31 @@ def test_neighbours_share_their_candidates(heads, k, quantize, page_size, block_
     assert_agrees_with_triton(k, (q, keys, weights), memory_budget=budget, **options)
 
 
+@pytest.mark.parametrize(
+    ("heads", "k", "quantize", "page_size", "block_size", "count", "listed"),
+    [
+        (32, 512, quantize_fp4, None, 8, KEYS, 1500),
+        (32, 2048, quantize_fp8, 64, 16, 47 * 128, 3200),
+        (12, 100, quantize_fp8, 16, 8, 47 * 128, 1500),
+        (16, 700, quantize_fp8, None, 512, 36_000, 20_000),
+    ],
+)
+def test_short_walks_are_masked_and_long_ones_shared(
+    heads, k, quantize, page_size, block_size, count, listed
+):
+    """The windows grow past twice the listed keys, or past the longest mask, in all but one."""
+    rows = full_rows(heads)
+    q, keys, weights = random_operands(rows, count, heads, (quantize, quantize))
+    q, keys = with_misfits(q, keys) if quantize is quantize_fp4 else (q, keys)
+    keys = paging.paged(keys, page_size, absent=0.05) if page_size else keys
+    ends = np.linspace([0, count], [count, 0], rows[1], dtype=np.int32).T
+    starts = np.random.default_rng(0).integers(130, 300, rows, np.int32)
+    candidates = random_candidates(rows, count, listed // block_size, block_size)
+    assert_agrees_with_triton(
+        k, (q, keys, weights), starts=starts, ends=ends, candidates=candidates
+    )
+
+
 @pytest.mark.parametrize("in_candidates", [False, True])
 def test_long_rows(in_candidates):
     """A list's places wrap around at 2**16 keys, and a union takes a pass for each 2**18."""

@@ -124,7 +124,7 @@ ffi::Error top_k_v2_handler(const Inputs& inputs, Integers offsets, Integers blo
           "the indexer takes blocks[B, T, C] of 8 * 2^i keys, and up to 2^30 keys in a row of "
           "them");
     }
-    call->plan = {blocks.typed_data(), int(count), int(block_size / kRunKeys)};
+    call->candidates = {blocks.typed_data(), int(count), int(block_size / kRunKeys)};
   }
   call->problem.first_entry = data_or_null(first_entry);
   call->scratch = scratch->typed_data(), call->scratch_bytes = scratch->size_bytes();

@@ -20,7 +20,7 @@ struct Call {
   const uint8_t* keys;
   int64_t key_rows;
   Selection selection;
-  UnionPlan plan;  // Its `blocks` are null if there are no candidates.
+  Candidates candidates;
   uint8_t* scratch;
   size_t scratch_bytes;
   int multiprocessors;
@@ -57,12 +57,13 @@ cudaError_t store(Call call, float* scores, bool fill_outside) {
 }
 
 template <int kHeads, typename Epilogue>
-cudaError_t launch_on_unions(Call call, const Epilogue& epilogue) {
+cudaError_t launch_on_unions(Call call, const Epilogue& epilogue, int masked_walk) {
   Problem& problem = call.problem;
-  UnionPlan& plan = call.plan;
+  UnionPlan plan = {call.candidates, masked_walk};
   const int64_t tasks = count_tasks<Epilogue::kQueries>(problem);
-  const int64_t most = std::min<int64_t>(int64_t{Epilogue::kQueries} * plan.count * plan.block_runs,
-                                         problem.columns / kRunKeys);
+  const int64_t most =
+      std::min<int64_t>(int64_t{Epilogue::kQueries} * call.candidates.keys(), problem.columns) /
+      kRunKeys;
   plan.width = (most + kStepRuns - 1) / kStepRuns * kStepRuns;
   JAX_DSA_TRY(call.take_scratch(plan.runs, tasks * plan.width));
   JAX_DSA_TRY(call.take_scratch(plan.starts, problem.entries * problem.rows));
@@ -76,12 +77,29 @@ cudaError_t launch_on_unions(Call call, const Epilogue& epilogue) {
   return launch<kHeads, Layout::kRuns>(problem, epilogue, call.multiprocessors, call.stream);
 }
 
+// A step over runs costs a sixth more than one over tiles. So where the candidates are half of a
+// walk, and their union is nearly all of it, it is quicker to score every key and mask.
+inline int longest_masked_walk(const Call& call) {
+  if (call.problem.page_table && 1 << call.problem.page_bits < kTileKeys) return 0;
+  return 2 * std::min(call.candidates.keys(), CandidateMask::kLongestWalk / 2);
+}
+
 template <int kHeads, typename List>
-cudaError_t select_with(const Call& call) {
+cudaError_t select_with(Call call) {
   if (call.problem.columns > List::kLongestWalk) return cudaErrorInvalidValue;
   const TopKEpilogue<kTaskQueries<kHeads>, List> epilogue = {call.selection};
-  return call.plan.blocks ? launch_on_unions<kHeads>(call, epilogue)
-                          : launch_on_tiles<kHeads>(call, epilogue);
+  if (!call.candidates.blocks) return launch_on_tiles<kHeads>(call, epilogue);
+  if constexpr (kHeads == 64) {  // The union of only four queries is smaller.
+    return launch_on_unions<kHeads>(call, epilogue, 0);
+  } else {
+    const int masked_walk = longest_masked_walk(call);
+    if (call.problem.span > masked_walk)
+      JAX_DSA_TRY(launch_on_unions<kHeads>(call, epilogue, masked_walk));
+    if (masked_walk == 0) return cudaSuccess;
+    call.problem.longest_walk = masked_walk;
+    using Masking = TopKEpilogue<kTaskQueries<kHeads>, List, true>;
+    return launch_on_tiles<kHeads>(call, Masking{call.selection, call.candidates});
+  }
 }
 
 // Longer lists need room less often, but leave less for the ring.
@@ -99,7 +117,7 @@ cudaError_t select_from_fp8(const Call& call) {
 
 inline decode::Problem for_decode_scorer(const Call& call) {
   const Problem& from = call.problem;
-  const int block_keys = call.plan.block_runs * kRunKeys;
+  const int block_keys = call.candidates.block_runs * kRunKeys;
   decode::Problem problem = {{from.q, from.q_scales, from.is_q_fp4},
                              {call.keys, reinterpret_cast<const uint32_t*>(from.key_scales), true},
                              from.weights,
@@ -107,11 +125,11 @@ inline decode::Problem for_decode_scorer(const Call& call) {
                              from.starts,
                              from.ends,
                              from.page_table,
-                             call.plan.blocks,
+                             call.candidates.blocks,
                              from.first_entry};
   problem.entries = from.entries, problem.queries = from.rows, problem.heads = from.heads;
   problem.positions = from.columns;
-  problem.columns = problem.blocks ? call.plan.count * block_keys : from.columns;
+  problem.columns = problem.blocks ? call.candidates.keys() : from.columns;
   problem.pages = from.pages, problem.page_bits = from.page_bits;
   problem.block_bits = problem.blocks ? __builtin_ctz(block_keys) : 0;
   problem.run_bits =

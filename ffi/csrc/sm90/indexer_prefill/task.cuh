@@ -37,8 +37,9 @@ struct Problem {
   int entries, rows, columns;    // The last two count the queries and keys of one entry.
   int heads;
   int pages, page_bits;
-  int span;             // The most keys in one task, a multiple of kStepKeys.
-  bool is_interleaved;  // Whether the keys' channels are in the order of unpacked FP4.
+  int longest_walk = INT32_MAX;  // Tasks that see more keys are passed over.
+  int span;                      // The most keys in one task, a multiple of kStepKeys.
+  bool is_interleaved;           // Whether the keys' channels are in the order of unpacked FP4.
   bool is_q_fp4;
 
   __device__ int key_entry(int entry) const { return entry + (first_entry ? *first_entry : 0); }
@@ -46,6 +47,10 @@ struct Problem {
 
 struct Window {
   int start, end;
+
+  __device__ Window operator&(Window other) const {
+    return {max(start, other.start), min(end, other.end)};
+  }
 
   __device__ Window whole_steps() const {
     return {start & -kStepKeys, (end + kStepKeys - 1) & -kStepKeys};
@@ -94,8 +99,7 @@ __device__ inline Task find_task(const Problem& problem, int number) {
   task.span.end = min(task.span.start + problem.span, problem.columns);
 
   const int query = min(static_cast<int>(threadIdx.x % kQueries), task.queries - 1);
-  const Window window = window_of(problem, task.first_row + query);
-  const int start = max(window.start, task.span.start), end = min(window.end, task.span.end);
+  const auto [start, end] = window_of(problem, task.first_row + query) & task.span;
   const int first = __reduce_min_sync(kAllLanes, start < end ? start : task.span.end);
   const int last = __reduce_max_sync(kAllLanes, start < end ? end : 0);
   task.seen = last ? Window{first, last}.whole_steps() : Window{task.span.start, task.span.start};
@@ -108,7 +112,8 @@ template <int kQueries, typename Visit>
 __device__ inline void for_each_task(const Problem& problem, Visit visit) {
   int turn = blockIdx.x;
   for (int left = count_tasks<kQueries>(problem); turn < left; left -= gridDim.x) {
-    visit(find_task<kQueries>(problem, left - 1 - turn));
+    const Task task = find_task<kQueries>(problem, left - 1 - turn);
+    if (task.length() <= problem.longest_walk) visit(task);
     turn = gridDim.x - 1 - turn;
   }
 }

@@ -2,6 +2,9 @@
 
 #pragma once
 
+#include <array>
+
+#include "sm90/indexer_prefill/candidates.cuh"
 #include "sm90/indexer_prefill/score_ring.cuh"
 #include "sm90/indexer_prefill/shortlist.cuh"
 
@@ -51,7 +54,7 @@ struct StepScores {
 };
 
 // A warp that makes room holds up the ring, and so all the others. They make room at that time too.
-template <int kTaskQueries, typename List>
+template <int kTaskQueries, typename List, bool kMasks = false>
 struct TopKEpilogue : Selection {
   static constexpr int kQueries = kTaskQueries;
   static constexpr int kAbsentBits = kNoScoreBits;
@@ -59,7 +62,10 @@ struct TopKEpilogue : Selection {
   struct Shared {
     typename List::Shared lists[kQueries];
     volatile int limits[kQueries];  // A warp makes room once its list is longer.
+    std::array<CandidateMask, kMasks ? kQueries : 0> masks;
   };
+
+  Candidates candidates;  // For the masks.
 
   template <Layout kLayout>
   __device__ void run(const Problem& problem, int query, ScoreRing<kQueries>& ring,
@@ -74,6 +80,7 @@ struct TopKEpilogue : Selection {
       // The window, in keys walked.
       const int start = task.seen.end - window.end, end = task.seen.end - window.start;
       const Run* const runs = task.runs(problem);
+      if constexpr (kMasks) shared.masks[query].fill(candidates, row, window, task.seen.end);
 
 #pragma unroll 1
       for (int walked = 0; walked < task.length(); walked += kStepKeys) {
@@ -82,11 +89,12 @@ struct TopKEpilogue : Selection {
         const StepScores scores(ring.wait_until_full().scores[query]);
         const int limit = shared.limits[query];
         ring.mark_empty();
-        const uint32_t own_runs =
-            kHasRuns ? __ballot_sync(kAllLanes, askers >> query & 1) >> lane / kRunKeys : 0;
+        uint32_t own_runs = kHasRuns ? __ballot_sync(kAllLanes, askers >> query & 1) : 0;
+        if constexpr (kMasks) own_runs = shared.masks[query].of_step(walked);
+        own_runs >>= lane / kRunKeys;
         const auto is_key = [&](int i) -> bool {
-          if (kHasRuns) return own_runs & 1 << 32 / kRunKeys * i;
-          return kLayout == Layout::kDense || scores.is_present(i);
+          const bool is_candidate = !(kHasRuns || kMasks) || own_runs & 1 << 32 / kRunKeys * i;
+          return is_candidate && (kLayout != Layout::kPages || scores.is_present(i));
         };
         if (walked >= start && walked + kStepKeys <= end) {
           list.admit(scores.values, walked, is_key);

@@ -3,15 +3,15 @@
 
 #pragma once
 
-#include "sm90/indexer_prefill/task.cuh"
+#include "sm90/indexer_prefill/candidates.cuh"
 
 namespace jax_dsa::sm90::indexer_prefill {
 
 struct UnionPlan {
-  const int32_t* blocks;  // [rows, count]
-  int count, block_runs;
-  Run* runs;  // [tasks, width]
-  int width;  // A multiple of kStepRuns.
+  Candidates candidates;
+  int masked_walk;  // A task whose walk is no longer is left to the masks, and gets no runs.
+  Run* runs;        // [tasks, width]
+  int width;        // A multiple of kStepRuns.
   int32_t *starts, *ends;
 };
 
@@ -26,38 +26,11 @@ __device__ inline int row_of_run(const Problem& problem, int entry, int position
   return page < problem.pages ? position + (int(page) - place) * (1 << bits) : -1;
 }
 
-// Sets a query's bit in the byte of each of its runs from `first` to `end`.
-__device__ inline void mark_runs(const Problem& problem, const UnionPlan& plan, int row, int query,
-                                 int first, int end, int place, int stride, uint32_t* marks) {
-  const Window window = window_of(problem, row);
-  if (window.start >= window.end) return;
-  const int low = max(window.start / kRunKeys, first);
-  const int high = min((window.end - 1) / kRunKeys + 1, end);
-  const int32_t* blocks = plan.blocks + int64_t{row} * plan.count;
-  constexpr int kAtOnce = 4;
-  for (; place < plan.count; place += kAtOnce * stride) {
-    int32_t some[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      some[i] = place + i * stride < plan.count ? blocks[place + i * stride] : -1;
-    }
-#pragma unroll
-    for (const uint32_t block : some) {
-      const int start = min(uint64_t{block} * plan.block_runs, uint64_t{1} << 30);
-#pragma unroll 1
-      for (int run = max(start, low); run < min(start + plan.block_runs, high); ++run) {
-        const uint32_t at = run - first;
-        atomicOr(marks + at / 4, 1u << at % 4 * 8 + query);
-      }
-    }
-  }
-}
-
 // A block takes one task.
 template <int kQueries>
 __global__ void __launch_bounds__(kPlanThreads, 4)
     plan_kernel(const __grid_constant__ Problem problem, const UnionPlan plan) {
-  __shared__ uint32_t marks[kMarkedRuns / 4];
+  __shared__ uint32_t marks[kMarkedRuns / 4];  // A byte for each run, with a bit for each query.
   __shared__ int warp_counts[kPlanWarps], bounds[2 * kQueries];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const Task task = find_task<kQueries>(problem, blockIdx.x);
@@ -69,9 +42,9 @@ __global__ void __launch_bounds__(kPlanThreads, 4)
   int columns_before = 0, listed = 0;
   if (threadIdx.x < 2 * kQueries) bounds[threadIdx.x] = 0;
 
-  for (int first = task.seen.start / kRunKeys; first < task.seen.end / kRunKeys;
-       first += kMarkedRuns) {
-    const int length = min(task.seen.end / kRunKeys - first, kMarkedRuns);
+  const int end = task.length() > plan.masked_walk ? task.seen.end / kRunKeys : 0;
+  for (int first = task.seen.start / kRunKeys; first < end; first += kMarkedRuns) {
+    const int length = min(end - first, kMarkedRuns);
     const int warp_runs = ((length - 1) / (128 * kPlanWarps) + 1) * 128;
     uint32_t* const own_marks = marks + warp * warp_runs / 4;
     __syncthreads();
@@ -79,8 +52,13 @@ __global__ void __launch_bounds__(kPlanThreads, 4)
     __syncthreads();
     constexpr int kStride = kPlanThreads / kQueries;
     if (const int query = threadIdx.x / kStride; query < task.queries) {
-      mark_runs(problem, plan, task.first_row + query, query, first, first + length,
-                threadIdx.x % kStride, kStride, marks);
+      const int row = task.first_row + query;
+      const Window keys =
+          window_of(problem, row) & Window{first * kRunKeys, (first + length) * kRunKeys};
+      plan.candidates.for_each_run<kStride, 4>(row, keys, [&](int run) {
+        const uint32_t at = run - first;
+        atomicOr(marks + at / 4, 1u << at % 4 * 8 + query);
+      });
     }
     __syncthreads();
 
