@@ -27,6 +27,11 @@ def decode(model: Model) -> Any:
     return _select(model, is_decode=True)
 
 
+def picking_candidates(model: Model) -> Any:
+    blocks = model.indexer.candidate_blocks or 0
+    return jax_dsa.indexer_candidates(*_operands(model, is_decode=False), blocks, ends=KEYS)
+
+
 def prefill_in_candidates(model: Model) -> Any:
     return _select(model, is_decode=False, in_candidates=True)
 
@@ -73,17 +78,20 @@ def _keys(is_decode: bool, *shape: int, store: Callable[[jax.Array], Any] = jnp.
     return jax_dsa.PagedKeys(store(jnp.zeros((table.size, PAGE_SIZE, *shape), jnp.bfloat16)), table)
 
 
-def _select(model: Model, is_decode: bool, in_candidates: bool = False) -> Any:
-    indexer, rows = model.indexer, _rows(is_decode)
+def _operands(model: Model, is_decode: bool) -> tuple[Any, Any, jax.Array]:
+    indexer = model.indexer
     quantize = {"fp8": jax_dsa.quantize_fp8, "fp4": jax_dsa.quantize_fp4}[indexer.format]
-    q = jnp.zeros((*rows, indexer.heads, indexer.channels))
-    keys, candidates = _keys(is_decode, indexer.channels, store=quantize), None
+    q = jnp.zeros((*_rows(is_decode), indexer.heads, indexer.channels))
+    return quantize(q), _keys(is_decode, indexer.channels, store=quantize), q[..., 0]
+
+
+def _select(model: Model, is_decode: bool, in_candidates: bool = False) -> Any:
+    indexer, candidates = model.indexer, None
     if in_candidates and indexer.candidate_blocks:
-        blocks = jnp.zeros((*rows, indexer.candidate_blocks), jnp.int32)
+        blocks = jnp.zeros((*_rows(is_decode), indexer.candidate_blocks), jnp.int32)
         candidates = jax_dsa.Candidates(blocks, 8, is_sorted=True)
-    return jax_dsa.indexer_top_k(
-        quantize(q), keys, q[..., 0], indexer.k, ends=KEYS, candidates=candidates
-    )
+    operands = _operands(model, is_decode)
+    return jax_dsa.indexer_top_k(*operands, indexer.k, ends=KEYS, candidates=candidates)
 
 
 def _queries(model: Model, is_decode: bool) -> jax.Array:

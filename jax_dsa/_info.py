@@ -14,6 +14,7 @@ from jax_dsa._core.errors import Unavailable
 from jax_dsa._core.gpu import local_gpus
 from jax_dsa._core.targets import Target
 from jax_dsa._ops.catalog import OPS
+from jax_dsa._trials import TRIALS, Trial
 from jax_dsa.ffi._build.cache import cache_dir
 from jax_dsa.ffi._build.compile import find_compilers
 from jax_dsa.ffi._build.libraries import LIBRARIES, Library
@@ -21,9 +22,6 @@ from jax_dsa.ffi._build.load import NO_GPU, load
 from jax_dsa.kernels.common.toolchain import versions
 
 _PACKAGES = "jax-dsa jax jaxlib jax-cuda13-plugin jax-cuda12-plugin jax-triton triton flax numpy"
-
-# A function of an implementation's name and some operands, and those operands.
-type Trial = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def report() -> Iterator[str]:
@@ -33,7 +31,7 @@ def report() -> Iterator[str]:
     yield f"CUDA compilers: {_compilers('cuda')}"
     yield f"cache: {cache_dir()}"
     yield f"xla: {_outcome(_try_the_reference)}"
-    yield f"triton: {_outcome(partial(_compare, 'triton', 'cuda', _top_k()))}"
+    yield f"triton: {_outcome(partial(_compare, 'triton', 'cuda', TRIALS['top_k']()))}"
     for library in LIBRARIES:
         yield f"native {library.name} on {library.platform}: {_outcome(partial(_try, library))}"
     target = Target.on("cuda" if local_gpus() else jax.default_backend())
@@ -73,19 +71,7 @@ def _try_the_reference() -> None:
 
 def _try(library: Library) -> None:
     load(library.name, library.platform)
-    trials: dict[str, Callable[[], Trial]] = {
-        "top_k": _top_k,
-        "indexer_decode": partial(_indexer, queries=1),
-        "indexer_prefill": partial(_indexer, queries=16),
-        "attention_forward": partial(_attention, backward=False),
-        "attention_backward": partial(_attention, backward=True),
-        "attention_unions": partial(_attention, backward=True, queries=2048, keys=1024),
-        "attention_deterministic": partial(_attention, backward=True, deterministic=True),
-        "attention_key_sets": _quantized_attention,
-        "grouped_forward": partial(_grouped_attention, backward=False),
-        "grouped_backward": partial(_grouped_attention, backward=True),
-    }
-    program = _compare("native", library.platform, trials[library.name]())
+    program = _compare("native", library.platform, TRIALS[library.name]())
     if not any(target in program for target in library.targets):
         raise RuntimeError("its trial ran on other kernels")
 
@@ -103,59 +89,3 @@ def _compare(implementation: str, platform: str, trial: Trial) -> Any:
     if not abs(actual - expected).max() <= (0 if is_exact else 0.01 * abs(expected).max()):
         raise RuntimeError("its answer differs from the reference's")
     return lowered.as_text()
-
-
-def _small_integers(dtype: Any, *shape: int) -> np.ndarray:
-    """Their sums are exact, so every implementation must select alike."""
-    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
-
-
-def _top_k() -> Trial:
-    def select(implementation: str, scores: jax.Array) -> jax.Array:
-        return jax_dsa.top_k(scores, 8, order="index", implementation=implementation)[1]
-
-    return select, (_small_integers(np.float32, 4, 256),)
-
-
-def _indexer(queries: int) -> Trial:
-    def select(implementation: str, q: jax.Array, keys: jax.Array, weights: jax.Array) -> jax.Array:
-        operands = jax_dsa.quantize_fp8(q), jax_dsa.quantize_fp8(keys), weights
-        return jax_dsa.indexer_top_k(*operands, 8, implementation=implementation)[1]
-
-    shapes = (queries, 32, 128), (256, 128), (queries, 32)
-    return select, tuple(_small_integers(np.float32, *shape) for shape in shapes)
-
-
-def _attention(
-    backward: bool, queries: int = 2, keys: int = 128, deterministic: bool = False
-) -> Trial:
-    def attend(implementation: str, q: jax.Array, kv: jax.Array) -> jax.Array:
-        indices = jnp.broadcast_to(jnp.arange(keys), (queries, keys))
-        mla = partial(
-            jax_dsa.sparse_mla,
-            value_dim=512,
-            implementation=implementation,
-            deterministic=deterministic,
-        )
-        out, pull_back = jax.vjp(lambda kv: mla(q, kv, indices), kv)
-        return pull_back(out)[0] if backward else out
-
-    shapes = (queries, 8, 576), (keys, 576)
-    return attend, tuple(_small_integers(np.float16, *shape) for shape in shapes)
-
-
-def _quantized_attention() -> Trial:
-    def attend(implementation: str, q: jax.Array, kv: jax.Array) -> jax.Array:
-        cache = jax_dsa.quantize_latents(kv, "v4")
-        return jax_dsa.sparse_mla(q, cache, ends=100, value_dim=512, implementation=implementation)
-
-    return attend, (_small_integers(jnp.bfloat16, 2, 8, 512), _small_integers(np.float32, 128, 512))
-
-
-def _grouped_attention(backward: bool) -> Trial:
-    def attend(implementation: str, q: jax.Array, k: jax.Array) -> jax.Array:
-        options: Any = {"ends": jnp.arange(len(q)) + 1, "implementation": implementation}
-        out, pull_back = jax.vjp(lambda k: jax_dsa.sparse_attention(q, k, k, **options), k)
-        return pull_back(out)[0] if backward else out
-
-    return attend, tuple(_small_integers(np.float16, 100, heads, 64) for heads in (4, 2))

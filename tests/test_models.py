@@ -13,6 +13,7 @@ NARROW_LATENTS = ("a.x-k2",)
 ROUTES = {
     steps.prefill: ("hopper_fused", {}),
     steps.decode: ("hopper_decode", {}),
+    steps.picking_candidates: ("hopper_fused", {}),
     steps.prefill_in_candidates: ("hopper_fused", {}),
     steps.decode_in_candidates: ("hopper_decode", {}),
     steps.prefill_attention: ("hopper", {GROUPED: "hopper_unions", NARROW_LATENTS: "triton"}),
@@ -27,7 +28,7 @@ ROUTES = {
 def test_each_model_takes_its_fastest_route(step):
     usual, exceptions = ROUTES[step]
     others = {name: route for names, route in exceptions.items() for name in names}
-    needs_candidates = step in (steps.prefill_in_candidates, steps.decode_in_candidates)
+    needs_candidates = "candidates" in step.__name__
     names = [n for n, x in MODELS.items() if x.indexer.candidate_blocks or not needs_candidates]
     taken = {name: set(steps.routes(step, MODELS[name])) for name in names}
     assert taken == {name: set(others.get(name, usual).split()) for name in names}

@@ -1,5 +1,6 @@
-"""`indexer_top_k` in prefill, inside each query's candidates, beside scoring every key."""
+"""Prefill inside each query's candidates, beside scoring every key, and picking the candidates."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,8 +18,10 @@ CONTEXTS = 32768, 65536, 131072, 262144
 
 def tables(smoke: bool) -> list[Table]:
     if smoke:
+        model = Indexer(4, 8, candidate_blocks=4)
         return [
-            Table("Candidates", [_case(Indexer(4, 8, candidate_blocks=4), 16, 256, "drifting")])
+            Table("Candidates", [_case(model, 16, 256, "drifting")]),
+            Table("Picking", [_picking_case(model, 16, 256)]),
         ]
     v4_1, kolibri = (MODELS[name].indexer for name in ("deepseek-v4.1-flash", "kolibri-1.1"))
     drifting = [
@@ -26,11 +29,15 @@ def tables(smoke: bool) -> list[Table]:
         for model in (v4_1, v4_1._replace(format="fp8"), kolibri)
         for keys in CONTEXTS
     ]
-    independent = [_case(v4_1, 4096, keys, "independent") for keys in CONTEXTS[::2]]
+    independent = [_case(v4_1, 4096, keys, "independent") for keys in (16384, *CONTEXTS[:3])]
+    picking = [
+        _picking_case(model, 4096, keys) for model in (v4_1, kolibri) for keys in CONTEXTS[::2]
+    ]
     note = "Each query has 2,048 blocks of 8 keys."
     return [
         Table("Prefill in drifting candidates", drifting, note),
         Table("Prefill in independent candidates", independent),
+        Table("Picking the candidates", picking),
     ]
 
 
@@ -61,3 +68,25 @@ def _case(model: Indexer, queries: int, keys: int, overlap: Overlap) -> Case:
     ]
     name = f"{model}, {queries} x {keys}"
     return Case(name, inputs, contenders, expect, lambda x, y: check(x, y[0]), 2, jit_expect=True)
+
+
+def _picking_case(model: Indexer, queries: int, keys: int) -> Case:
+    count = model.candidate_blocks or 0
+
+    def pick(q: Any, keys: Any, weights: Any, ends: Any, implementation: Any = None) -> jax.Array:
+        options = {"ends": ends, "implementation": implementation}
+        return jax_dsa.indexer_candidates(q, keys, weights, count, **options).blocks
+
+    def expect(*inputs: Any) -> jax.Array:
+        scores, ends = indexer.expect_prefill(*inputs), inputs[-1][sample_rows(queries)]
+        best = scores.reshape(len(scores), -1, BLOCK_SIZE).max(-1)
+        # The newest block always wins. A finite score keeps the check's tolerance finite.
+        return best.at[jnp.arange(len(best)), (ends - 1) // BLOCK_SIZE].set(best.max(-1))
+
+    contenders = [
+        Jax("jax_dsa", pick, ours=True, replaced_ops=indexer.REPLACED_OPS),
+        Jax("Triton", partial(pick, implementation="triton"), ours=True),
+    ]
+    make = indexer.prefill_maker(queries, keys, model.heads, fp4=model.format == "fp4")
+    name = f"{model}, {queries} x {keys}"
+    return Case(name, make, contenders, expect, indexer.selection_check(count), 2, jit_expect=True)

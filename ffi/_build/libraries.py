@@ -80,6 +80,7 @@ LIBRARIES = (
         jax_dsa_indexer_top_k_v1="JaxDsaIndexerTopKV1",
         jax_dsa_indexer_top_k_v2="JaxDsaIndexerTopKV2",
     ),
+    _for_hopper("indexer_candidates", jax_dsa_indexer_candidates_v1="JaxDsaIndexerCandidatesV1"),
     _for_hopper("indexer_loss", jax_dsa_loss_target_v1="JaxDsaLossTargetV1"),
     _for_hopper("attention_forward", jax_dsa_sparse_mla_v1="JaxDsaSparseMlaV1"),
     _for_hopper("attention_backward", jax_dsa_sparse_mla_backward_v1="JaxDsaSparseMlaBackwardV1"),

@@ -77,6 +77,13 @@ def best_keys_refusal(
     return unfit_runs(keys, candidates)
 
 
+def best_blocks_refusal(*, block_size: int, origins: Any, **call: Any) -> str | None:
+    """Blocks of 8 keys with no origins, in a call that `hopper_fused` of `indexer_top_k` takes."""
+    if block_size != RUN or origins is not None:
+        return f"it takes blocks of {RUN} keys, and no origins"
+    return best_keys_refusal(**call)
+
+
 def scores(*, keys: Any, memory_budget: int, wanted: Any, **rows: Any) -> Arrays:
     del memory_budget, wanted  # It needs no temporary memory, and has one result.
     return {"scores": _score(keys, True, None, **rows)}
@@ -107,6 +114,18 @@ def best_keys(
     operand_bytes = q.shape[2] * (_CHANNELS + 8) + 4 * candidates.blocks.shape[2] + 8 * k
     row_bytes = _union_bytes(q, keys, candidates) // _task_queries(q) + operand_bytes
     return map_chunks(select, rows, row_bytes, memory_budget - _copied_bytes(keys))
+
+
+def best_blocks(
+    *, q: Any, keys: Any, weights: Any, starts: Any, ends: Any, k: int, **_: Any
+) -> Arrays:
+    """Scores the keys and selects their blocks in one kernel."""
+    load("indexer_candidates", "cuda")
+    if is_fp4(keys):
+        keys, ends = _in_whole_runs(keys, ends, q.shape[:2])
+    types = jax.ShapeDtypeStruct((*q.shape[:2], k), jnp.int32), _scratch(q, keys, None)
+    operands = _leading_operands(keys, q=q, weights=weights, starts=starts, ends=ends)
+    return {"blocks": jax.ffi.ffi_call("jax_dsa_indexer_candidates_v1", types)(*operands)[0]}
 
 
 def _reads_runs(keys: Any, candidates: Candidates | None) -> bool:
@@ -140,6 +159,14 @@ def _union_bytes(q: Any, keys: Any, candidates: Candidates | None) -> Dim:
     return most + 128 + 8 * _task_queries(q)
 
 
+def _scratch(q: Any, keys: Any, candidates: Candidates | None) -> jax.ShapeDtypeStruct:
+    batch, queries = q.shape[:2]
+    tasks = batch * ceil_div(queries, _task_queries(q))
+    size = _copied_bytes(keys) + tasks * _union_bytes(q, keys, candidates)
+    size += batch * queries + 2048  # A flag for each row, and room to align the parts.
+    return jax.ShapeDtypeStruct((size,), jnp.uint8)
+
+
 def _in_whole_runs(keys: Quantized, ends: Any, rows: tuple[int, int]) -> tuple[Quantized, Any]:
     count = keys.shape[1]
     if count % RUN == 0:
@@ -169,16 +196,12 @@ def _select_in_runs(
     **rows: Any,
 ) -> Arrays:
     q = rows["q"]
-    batch, queries = q.shape[:2]
-    tasks = batch * ceil_div(queries, _task_queries(q))
-    scratch_bytes = _copied_bytes(keys) + tasks * _union_bytes(q, keys, candidates)
-    scratch_bytes += batch * queries + 2048  # A flag for each row, and room to align the parts.
-    types = *_winners(q, k, wanted), jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8)
-    scores, indices, _scratch = jax.ffi.ffi_call("jax_dsa_indexer_top_k_v2", types)(
+    types = *_winners(q, k, wanted), _scratch(q, keys, candidates)
+    scores, indices, _ = jax.ffi.ffi_call("jax_dsa_indexer_top_k_v2", types)(
         *_leading_operands(keys, **rows),
         or_empty(offsets),
         or_empty(candidates.blocks if candidates else None),
-        or_empty(None if entries is None or batch == keys.shape[0] else entries.start),
+        or_empty(None if entries is None or q.shape[0] == keys.shape[0] else entries.start),
         block_size=candidates.block_size if candidates else 1,
     )
     return {name: x for name, x in [("scores", scores), ("indices", indices)] if name in wanted}

@@ -31,7 +31,7 @@ def _handler(source, function, binding):
     names = []
     for name in _declared(re.search(rf"ffi::\w+ {function}\(([^)]*)\)", source)[1]):
         if name == "inputs":  # The indexer's handlers take their common operands as one struct.
-            names += _declared(re.search(r"struct Inputs \{([^(]*);", source)[1])
+            names += _declared(re.search(r"struct Inputs \{([^(]*);", _indexer_inputs())[1])
         else:
             names.append(name)
     names = [name for name in names if name not in ("stream", "device", "pool")]
@@ -39,6 +39,10 @@ def _handler(source, function, binding):
     first_result = first_attribute - binding.count(".Ret<")
     assert names[first_attribute:] == attributes
     return Handler(names[:first_result], names[first_result:first_attribute], attributes)
+
+
+def _indexer_inputs():
+    return next(Path(jax_dsa.ffi.__file__).parent.rglob("inputs.cuh")).read_text(encoding="utf-8")
 
 
 def _declared(declarations):

@@ -65,6 +65,13 @@ FORMATS = {
             "block_size",
         ),
     },
+    "candidates": {
+        "jax_dsa_indexer_candidates_v1": (
+            "q q_scales weights keys key_scales page_table starts ends",
+            "blocks scratch",
+            "",
+        ),
+    },
 }
 TARGETS = {target: names for some in FORMATS.values() for target, names in some.items()}
 
@@ -153,7 +160,22 @@ def select_fused(q, keys, weights, implementation):
     ]
 
 
+def pick_candidates(q, keys, weights, implementation):
+    """Small integers make the scores exact."""
+    q, keys, weights = map(jnp.round, (q, keys, weights))
+    rows = jnp.arange(len(q))
+    options = {"starts": rows % 50, "ends": 300 + rows % 99, "implementation": implementation}
+
+    def pick(quantize):
+        pages = jax_dsa.PagedKeys(quantize(keys.reshape(8, 64, 128)), 7 - jnp.arange(8))
+        blocks = jax_dsa.indexer_candidates(quantize(q), pages, weights, 16, **options).blocks
+        return jax.nn.one_hot(blocks, 64)
+
+    return [pick(jax_dsa.quantize_fp8), pick(jax_dsa.quantize_fp4)]
+
+
 CALLS = {
+    "candidates": (pick_candidates, [(1024, 12, 128), (512, 128), (1024, 12)]),
     "expanded": (attend_expanded, [(600, 32, 192), (600, 128), (64, 32, 256)]),
     "fused": (select_fused, [(1024, 12, 128), (512, 128), (1024, 12)]),
     "few_heads": (attend_both_ways, [(2048, 8, 576), (1500, 576), (8,)]),
@@ -165,6 +187,7 @@ CALLS = {
 
 def export(name):
     call, shapes = CALLS[name]
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps paths out of the export.
     return jax.export.export(
         jax.jit(partial(call, implementation="native")),
         platforms=["cuda"],

@@ -61,6 +61,23 @@ def test_quantized_caches_follow_the_equations(name):
             assert (own != getattr(steps, part)).mean() < 0.005, (n, part)
 
 
+@pytest.mark.parametrize("blocks", [4, 5])
+def test_picking_candidates_leaves_the_layers_own_choice_alone(blocks):
+    """With more blocks than `k`, it chooses inside them. Each token comes thrice, so scores tie."""
+    own = model("v4.1").layers[2]
+    x, positions = X[:, :40].repeat(3, 1), np.arange(120)[None]
+    still = replace(own.indexer.config.rope, base=1e30, yarn=None)
+
+    def chosen(candidate_blocks):
+        sizes = {"k": 4, "candidate_blocks": candidate_blocks, "candidate_block_size": 2}
+        indexer = replace(own.indexer.config, rope=still, **sizes)
+        layer = CompressedAttention(own.config, indexer, rngs=nnx.Rngs(0))
+        calls = (), (positions, [layer.init_cache(1, 120)])
+        return [run([layer], x, *placing)[0].indices for placing in calls]
+
+    assert_array_equal(chosen(blocks), chosen(None))
+
+
 def test_other_widths_round_alike_in_training_and_in_a_plain_cache():
     tiny, x = model("v4.1", True), X[:, :20]
     layer = tiny.layers[0]

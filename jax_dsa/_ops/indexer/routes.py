@@ -57,6 +57,7 @@ CANDIDATES = RowOp(
     "indexer_candidates",
     signature({"blocks": ("t k", jnp.int32), "origins": ("t", jnp.int32)}, origins="t"),
     [
+        Route("hopper_fused", "native", HOPPER, prefill.best_blocks, prefill.best_blocks_refusal),
         blocks_in_turns("hopper_decode+cuda", HOPPER, _DECODE, top_k.CUDA),
         blocks_in_turns("hopper_prefill+cuda", HOPPER, _PREFILL, top_k.CUDA),
         blocks_in_turns("triton+cuda", NVIDIA, _TRITON, top_k.CUDA),

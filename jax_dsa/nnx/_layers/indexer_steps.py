@@ -32,6 +32,7 @@ from jax_dsa.nnx._layers.rounding import straight_through
 
 type Keys = jax.Array | Quantized
 IMPLEMENTATIONS = (None, "triton", "xla")
+_FEW_CANDIDATES = 4  # Scoring a query's own candidates costs up to about 3.5 times as much a key.
 
 
 class Selection(NamedTuple):
@@ -141,7 +142,7 @@ class IndexerSteps(nnx.Module):
 
         operands = scored_q, scored_keys, weights
         window: dict[str, Any] = {"starts": layout.starts, "ends": layout.ends}
-        indices = self._best(operands, layout, candidates if config.uses_candidates else None)
+        among = candidates if config.uses_candidates else None
         if config.candidate_blocks is not None:
             candidates = indexer_candidates(
                 *operands,
@@ -151,9 +152,22 @@ class IndexerSteps(nnx.Module):
                 origins=layout.starts if layout.is_packed else None,
                 implementation=self.implementation,
             )
+            among = candidates if self._gains_from_own(candidates, scored_keys) else None
+        indices = self._best(operands, layout, among)
         keys = None if layout.is_cached else _as_floats(keys, scored_keys)
         selection = Selection(indices, None, _as_floats(q, scored_q), keys, weights, **window)
         return selection, candidates
+
+    def _gains_from_own(self, candidates: Candidates, keys: Any) -> bool:
+        """Whether its own candidates give the same keys as all would, at less cost.
+
+        Each block that outranks a key's own holds a better key, or is the newest. So the best `k`
+        keys lie in the best `k + 1` blocks.
+        """
+        if candidates.origins is not None or is_symbolic_dim(keys.shape[1]):
+            return False
+        blocks = candidates.blocks.shape[-1]
+        return self.k < blocks and keys.shape[1] >= _FEW_CANDIDATES * blocks * candidates.block_size
 
     def _best(
         self, operands: tuple[Any, Any, jax.Array], layout: Layout, candidates: Candidates | None

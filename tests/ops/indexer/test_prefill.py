@@ -220,6 +220,44 @@ def test_long_rows(in_candidates):
     assert_agrees_with_triton(2048, random_operands(rows, count, 16), **options)
 
 
+def assert_picks_as_triton(k, operands, **window):
+    pick = partial(jax_dsa.indexer_candidates, k=k)
+    assert "jax_dsa_indexer_candidates_v1" in programs.gpu_targets(
+        partial(pick, **window), *operands
+    )
+    expected = jax.jit(partial(pick, implementation="triton"))(*operands, **window)
+    assert_array_equal(jax.jit(pick)(*operands, **window).blocks, expected.blocks)
+
+
+@pytest.mark.parametrize(
+    ("heads", "k", "quantize", "page_size", "count"),
+    [
+        (32, 2048, quantize_fp4, 16, 375 * 128),
+        (32, 100, quantize_fp4, None, KEYS),
+        (64, 1, quantize_fp8, None, KEYS),
+        (64, 300, quantize_fp4, 128, 47 * 128),
+        (12, 200, quantize_fp8, 64, 47 * 128),
+        (12, 2048, quantize_fp8, None, 600_001),
+    ],
+)
+def test_candidates_are_picked_in_the_kernel(heads, k, quantize, page_size, count):
+    rows = full_rows(heads)
+    q, keys, weights = random_operands(rows, count, heads, (quantize, quantize))
+    q, keys = with_misfits(q, keys) if quantize is quantize_fp4 else (q, keys)
+    keys = paging.paged(keys, page_size, absent=0.02) if page_size else keys
+    window = inputs.windows(np.random.default_rng(0), rows, count)
+    assert_picks_as_triton(k, (q, keys, weights), **window)
+
+
+@pytest.mark.parametrize("distribution", inputs.DISTRIBUTIONS)
+def test_candidates_are_picked_from_any_scores(distribution):
+    rows, count = full_rows(32), 30_001
+    q, keys, weights = inputs.exact_indexer(rows, (2, 1), 32, 128)
+    scales = np.ascontiguousarray(inputs.scores(distribution, (2, count)))[..., None]
+    operands = q, Quantized(keys.values.repeat(count, 1), scales), weights
+    assert_picks_as_triton(500, operands, **inputs.windows(np.random.default_rng(0), rows, count))
+
+
 def test_scores_past_32_bits():
     q, _, weights = inputs.exact_indexer((2049,), (1,), 32, 128)
     keys = jax.jit(lambda: quantize_fp8(jax.random.normal(jax.random.key(0), (2**20, 128))))()

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "sm90/common/warpgroup.cuh"
 #include "sm90/indexer_prefill/task.cuh"
 
 namespace jax_dsa::sm90::indexer_prefill {

@@ -96,7 +96,8 @@ struct ExactShared {
 };
 
 // The first warp also selects. The others wait for it once they have loaded the next job's query.
-template <typename Scorer>
+// A `Step` holds a step's scores, and knows whether keys or blocks are selected from them.
+template <typename Scorer, typename Step>
 __global__ void __launch_bounds__(decode::kBlockThreads)
     exact_kernel(const __grid_constant__ decode::Problem problem, Selection selection) {
   using Shared = ExactShared<Scorer>;
@@ -114,13 +115,14 @@ __global__ void __launch_bounds__(decode::kBlockThreads)
     if (threadIdx.x >= 32) return;
     const Window walk = walk_of(row);
     for (int end = end_tile * kTileKeys; end > first; end -= kStepKeys) {
-      const StepScores step(shared.scores + (end - kStepKeys - first));
-      list.admit(step.values, walk.end - end, [&](int i) { return step.is_present(i); });
+      const Step step(shared.scores + (end - kStepKeys - first));
+      step.offer(list, walk.end - end, walk.end, {row.columns.start, row.columns.end});
       if (list.count() > list.kFull) list.make_room(selection.k);
     }
     if (first > walk.start) return;
     const decode::KeyFinder finder(problem, row.entry, row.first_row, row.columns);
-    selection.write(list, row.first_row, walk.end, [&](int at) { return finder.position(at); });
+    selection.write(list, row.first_row, walk.end / Step::kEntryKeys,
+                    [&](int at) { return Step::kEntryKeys == 1 ? finder.position(at) : at; });
     list.clear();
   });
 }

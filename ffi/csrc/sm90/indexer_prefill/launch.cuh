@@ -15,6 +15,10 @@ constexpr int kLargestK = 2048;
 template <int kHeads>
 constexpr int kTaskQueries = kHeads == 64 ? 4 : 8;
 
+template <int kHeads>
+using LongestList =
+    std::conditional_t<kHeads == 64, Shortlist<uint32_t, 3584>, Shortlist<uint16_t, 2816>>;
+
 struct Call {
   Problem problem;  // The launch fills in its tensor map.
   const uint8_t* keys;
@@ -102,17 +106,13 @@ cudaError_t select_with(Call call) {
   }
 }
 
-// Longer lists need room less often, but leave less for the ring.
 template <int kHeads>
 cudaError_t select_from_fp8(const Call& call) {
-  if constexpr (kHeads == 64) {
-    return select_with<kHeads, Shortlist<uint32_t, 3584>>(call);
-  } else {
-    if constexpr (kHeads == 32) {
-      if (call.selection.k <= 768) return select_with<kHeads, Shortlist<uint32_t, 1792>>(call);
-    }
-    return select_with<kHeads, Shortlist<uint16_t, 2816>>(call);
+  // Longer lists need room less often, but leave less for the ring.
+  if constexpr (kHeads == 32) {
+    if (call.selection.k <= 768) return select_with<kHeads, Shortlist<uint32_t, 1792>>(call);
   }
+  return select_with<kHeads, LongestList<kHeads>>(call);
 }
 
 inline decode::Problem for_decode_scorer(const Call& call) {
@@ -137,8 +137,8 @@ inline decode::Problem for_decode_scorer(const Call& call) {
   return problem;
 }
 
-template <int kHeads>
-cudaError_t select_from_fp4(Call call) {
+template <int kHeads, typename Step>
+cudaError_t select_from_fp4(Call call, cudaError_t (*from_fp8)(const Call&)) {
   const decode::Problem stored = for_decode_scorer(call);
   const int rows = stored.entries * stored.queries;
   call.key_rows = int64_t{stored.entries} * stored.positions;
@@ -156,21 +156,22 @@ cudaError_t select_from_fp4(Call call) {
 
   call.keys = reinterpret_cast<uint8_t*>(values), call.problem.key_scales = scales;
   call.problem.page_table = call.problem.first_entry = nullptr;
-  JAX_DSA_TRY(select_from_fp8<kHeads>(call));
+  JAX_DSA_TRY(from_fp8(call));
 
   using Scorer = decode::Scorer<std::max(kHeads, 32), true>;
   constexpr int kBytes = sizeof(ExactShared<Scorer>);
-  JAX_DSA_TRY(allow_shared_bytes(exact_kernel<Scorer>, kBytes));
-  exact_kernel<Scorer>
-      <<<std::min(rows, 2 * call.multiprocessors), decode::kBlockThreads, kBytes, call.stream>>>(
-          stored, call.selection);
+  const auto kernel = exact_kernel<Scorer, Step>;
+  JAX_DSA_TRY(allow_shared_bytes(kernel, kBytes));
+  kernel<<<std::min(rows, 2 * call.multiprocessors), decode::kBlockThreads, kBytes, call.stream>>>(
+      stored, call.selection);
   return cudaGetLastError();
 }
 
 template <int kHeads>
 cudaError_t select(const Call& call) {
-  return call.problem.is_interleaved ? select_from_fp4<kHeads>(call)
-                                     : select_from_fp8<kHeads>(call);
+  return call.problem.is_interleaved
+             ? select_from_fp4<kHeads, StepScores>(call, select_from_fp8<kHeads>)
+             : select_from_fp8<kHeads>(call);
 }
 
 }  // namespace jax_dsa::sm90::indexer_prefill

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "sm90/common/shared_memory.cuh"
+#include "sm90/common/warpgroup.cuh"
 #include "sm90/indexer_prefill/cut.cuh"
 #include "sm90/indexer_prefill/task.cuh"
 
@@ -41,15 +42,16 @@ class Shortlist {
   __device__ int size() const { return count() - blanks_; }
 
   // Takes in the step that comes after `walked` keys. `is_key(i)` may turn a score down.
-  template <typename IsKey>
-  __device__ void admit(const float (&scores)[kStepKeys / 32], int walked, IsKey is_key) {
+  template <int kLaneScores, typename IsKey>
+  __device__ void admit(const float (&scores)[kLaneScores], int walked, IsKey is_key) {
+    static_assert(32 * kLaneScores <= kStepKeys);
     const int lane = threadIdx.x % 32;
     if (kWraps && walked % (1u << 16) == 0 && walked) {
       append(__int_as_float(kNoScoreBits), 0, lane == 0);
       ++blanks_;
     }
 #pragma unroll
-    for (int i = 0; i < kStepKeys / 32; ++i) {
+    for (int i = 0; i < kLaneScores; ++i) {
       append(scores[i], walked + 32 * i + lane, !(scores[i] < floor_) && is_key(i));
     }
   }
@@ -154,6 +156,23 @@ class Shortlist {
   uint32_t end_;  // The address of the next score.
   int blanks_;
   float floor_;
+};
+
+// The lists of a task's queries. A warp that makes room holds up the ring, and so all the others.
+// They make room at that time too.
+template <int kQueries, typename List>
+struct Shortlists {
+  typename List::Shared lists[kQueries];
+  volatile int limits[kQueries];  // A warp makes room once its list is longer.
+
+  // `limit` is a recent value of the query's own.
+  __device__ void make_room_past(int limit, List& list, int query, int k) {
+    if (!__any_sync(kAllLanes, list.count() > limit)) return;
+    if (list.count() > List::kFull && lane() < kQueries) limits[lane()] = -1;
+    __syncwarp();
+    limits[query] = List::kFull;
+    if (list.count() >= (k + List::kFull) / 2) list.make_room(k);
+  }
 };
 
 }  // namespace jax_dsa::sm90::indexer_prefill

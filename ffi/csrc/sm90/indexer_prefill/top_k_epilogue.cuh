@@ -41,6 +41,8 @@ struct Selection {
 
 // A lane's scores of one step, in the order of the walk.
 struct StepScores {
+  static constexpr int kEntryKeys = 1;  // How many keys an entry of the list stands for.
+
   float values[kStepKeys / 32];
 
   __device__ explicit StepScores(const float* step) {
@@ -51,17 +53,20 @@ struct StepScores {
   }
 
   __device__ bool is_present(int i) const { return __float_as_int(values[i]) != kNoScoreBits; }
+
+  // For the exact kernel, whose scorer leaves no score outside the window.
+  template <typename List>
+  __device__ void offer(List& list, int walked, int /*end*/, Window) const {
+    list.admit(values, walked, [&](int i) { return is_present(i); });
+  }
 };
 
-// A warp that makes room holds up the ring, and so all the others. They make room at that time too.
 template <int kTaskQueries, typename List, bool kMasks = false>
 struct TopKEpilogue : Selection {
   static constexpr int kQueries = kTaskQueries;
   static constexpr int kAbsentBits = kNoScoreBits;
 
-  struct Shared {
-    typename List::Shared lists[kQueries];
-    volatile int limits[kQueries];  // A warp makes room once its list is longer.
+  struct Shared : Shortlists<kQueries, List> {
     std::array<CandidateMask, kMasks ? kQueries : 0> masks;
   };
 
@@ -104,11 +109,7 @@ struct TopKEpilogue : Selection {
             return place >= start && place < end && is_key(i);
           });
         }
-        if (!__any_sync(kAllLanes, list.count() > limit)) continue;
-        if (list.count() > List::kFull && lane < kQueries) shared.limits[lane] = -1;
-        __syncwarp();
-        shared.limits[query] = List::kFull;
-        if (list.count() >= (k + List::kFull) / 2) list.make_room(k);
+        shared.make_room_past(limit, list, query, k);
       }
       if (keeps_empty_rows ? start >= end : query >= task.queries) return;
       write(list, row, task.seen.end, [&](uint32_t column) {
