@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_dsa._core import checks
@@ -36,7 +37,9 @@ def _rotated(x: jax.Array) -> jax.Array:
     *rows, channels = x.shape
     # Butterflies and not a matmul, whose order of summation would change with the batch.
     rotated = x.astype(jnp.float32)
-    for _ in range(channels.bit_length() - 1):
-        even, odd = jnp.unstack(rotated.reshape(*rows, channels // 2, 2), axis=-1)
-        rotated = jnp.concatenate([even + odd, even - odd], axis=-1)
+    for stage in range(channels.bit_length() - 1):
+        pairs = rotated.reshape(*rows, channels // (2 << stage), 2, 1 << stage)
+        # With a concatenation at each stage, XLA for GPUs may never finish compiling this.
+        signs = np.array([1, -1], np.float32).reshape(*[1] * len(rows), 1, 2, 1)
+        rotated = (jnp.flip(pairs, -2) + signs * pairs).reshape(x.shape)
     return (rotated * channels**-0.5).astype(x.dtype)

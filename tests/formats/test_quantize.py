@@ -78,6 +78,18 @@ def test_hadamard_is_sylvesters_matrix(channels):
     assert_allclose(rotated, signs / np.sqrt(channels), 1e-6)
 
 
+def test_hadamard_has_the_bits_of_butterflies_and_concatenates_nothing():
+    """XLA for GPUs in jax 0.12.1 never finishes with a chain of concatenations after a RoPE's."""
+    x = np.random.default_rng(0).standard_normal((5, 128), np.float32)
+    x[0], expected = -0.0, x
+    for _ in range(7):
+        even, odd = expected[:, ::2], expected[:, 1::2]
+        expected = np.concatenate([even + odd, even - odd], axis=1)
+    rotate = jax.jit(jax_dsa.hadamard)
+    assert_array_equal(rotate(x).view(np.int32), (expected * np.float32(128**-0.5)).view(np.int32))
+    assert "concatenate" not in rotate.lower(x).as_text()
+
+
 def filled(quantize, value, *shape):
     return jax.jit(lambda: quantize(jnp.full((*shape, 128), value, jnp.float32)))()
 
