@@ -50,7 +50,7 @@ def _candidates() -> Trial:
 def _loss() -> Trial:
     def lse(implementation: str, q: jax.Array, keys: jax.Array) -> jax.Array:
         options: Any = {"scale": 0.04, "memory_budget": 2**28, "implementation": implementation}
-        return WINDOW_LSE({"q": q, "keys": keys}, **options)["lse"]
+        return WINDOW_LSE({"q": q, "keys": keys, "ends": jnp.array([100, 128])}, **options)["lse"]
 
     return lse, (
         _small_integers(np.float16, 2, 1, 8, 576),

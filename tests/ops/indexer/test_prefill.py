@@ -189,15 +189,15 @@ def test_neighbours_share_their_candidates(heads, k, quantize, page_size, block_
     ("heads", "k", "quantize", "page_size", "block_size", "count", "listed"),
     [
         (32, 512, quantize_fp4, None, 8, KEYS, 1500),
-        (32, 2048, quantize_fp8, 64, 16, 47 * 128, 3200),
+        (32, 2048, quantize_fp8, 64, 16, 47 * 128, 4400),
         (12, 100, quantize_fp8, 16, 8, 47 * 128, 1500),
-        (16, 700, quantize_fp8, None, 512, 36_000, 20_000),
+        (16, 700, quantize_fp8, None, 512, 36_000, 24_000),
     ],
 )
 def test_short_walks_are_masked_and_long_ones_shared(
     heads, k, quantize, page_size, block_size, count, listed
 ):
-    """The windows grow past twice the listed keys, or past the longest mask, in all but one."""
+    """The windows grow past 1.5 times the listed keys or the longest mask, but for one case."""
     rows = full_rows(heads)
     q, keys, weights = random_operands(rows, count, heads, (quantize, quantize))
     q, keys = with_misfits(q, keys) if quantize is quantize_fp4 else (q, keys)

@@ -8,33 +8,45 @@
 namespace jax_dsa::sm90::indexer_prefill {
 
 struct Candidates {
+  static constexpr int kLineBlocks = 32;  // In a line of the cache.
+
   const int32_t* blocks;  // [rows, count], or null.
   int count, block_runs;
 
   __host__ __device__ int keys() const { return count * block_runs * kRunKeys; }
 
-  // Calls visit(run) for each run of `row` that holds one of the `keys`. `kThreads` share the work.
-  template <int kThreads, int kAtOnce, typename Visit>
-  __device__ void for_each_run(int row, Window keys, Visit visit) const {
-    const int low = keys.start / kRunKeys, high = (keys.end + kRunKeys - 1) / kRunKeys;
-    const int places = keys.start < keys.end ? count : 0;
+  // For each run of `row` that holds one of the `keys`, sets the bit `bit_of(run)` of `marks`, in
+  // shared memory. `kThreads` share the work.
+  template <int kThreads, int kAtOnce, typename BitOf>
+  __device__ void mark_runs(int row, Window keys, uint32_t* marks, BitOf bit_of) const {
+    const uint32_t low = keys.start / kRunKeys, high = (keys.end + kRunKeys - 1) / kRunKeys;
+    const int places = keys.start < keys.end ? count : 0, thread = threadIdx.x % kThreads;
+    const uint32_t beyond = 1u << 30 >> __ffs(block_runs);  // A block past all the keys.
     const int32_t* own = blocks + int64_t{row} * count;
     // Every thread takes each loop equally often, or ptxas would give up its uniform registers.
 #pragma unroll 1
+    for (int first = 0; first < places; first += kLineBlocks * kThreads) {
+      asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(own + min(first + kLineBlocks * thread, count - 1)));
+    }
+#pragma unroll 1
     for (int first = 0; first < places; first += kAtOnce * kThreads) {
-      int runs[kAtOnce];
+      uint32_t runs[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int place = first + i * kThreads + threadIdx.x % kThreads;
-        const uint32_t block = place < count ? own[place] : -1;
-        runs[i] = min(uint64_t{block} * block_runs, uint64_t{1} << 30);
+        // Neighbouring blocks go to one thread, since atomics on one word take turns.
+        const int place = first + kAtOnce * thread + i;
+        runs[i] = min(uint32_t(place < count ? own[place] : -1), beyond) * block_runs - low;
       }
 #pragma unroll 1
-      for (int passed = 0; passed < min(block_runs, high - low); ++passed) {
+      for (uint32_t passed = 0; passed < min(uint32_t(block_runs), high); ++passed) {
 #pragma unroll
-        for (const int start : runs) {
-          const int run = max(start, low) + passed;
-          if (run < min(start + block_runs, high)) visit(run);
+        for (const uint32_t run : runs) {
+          // A branch would keep these from overlapping, so a thread with no run adds nothing to a
+          // word of its own.
+          const bool is_seen = run + passed < high - low;
+          const uint32_t bit = is_seen ? bit_of(low + run + passed) : 32 * thread;
+          atomicOr(marks + bit / 32, uint32_t{is_seen} << bit % 32);
         }
       }
     }
@@ -51,10 +63,8 @@ class CandidateMask {
 #pragma unroll
     for (int i = 0; i < kWords; i += 32) words_[i + lane()] = 0;
     __syncwarp();
-    candidates.for_each_run<32, 8>(row, window, [&](int run) {
-      const uint32_t place = end / kRunKeys - 1 - run;
-      atomicOr(words_ + place / 32, 1u << place % 32);
-    });
+    candidates.mark_runs<32, 8>(row, window, words_,
+                                [&](int run) { return end / kRunKeys - 1 - run; });
     __syncwarp();
   }
 

@@ -32,7 +32,12 @@ class Histogram {
   __device__ Cut find_cut(const float* scores, int count, int blanks, float floor, int k,
                           int slack) {
     Cut cut = {-kInfiniteRank, INT32_MAX, count - blanks, k};
-    narrow_by_value(cut, scores, count, blanks, floor);
+    const int sample = rank_of(scores[threadIdx.x % 32 * count / 32]);
+    const int lowest = __reduce_min_sync(kAllLanes, sample);
+    const bool has_ties = __popc(__ballot_sync(kAllLanes, sample == lowest)) >= 4;
+    if (has_ties && lowest > -kInfiniteRank && narrow_to(lowest, cut, scores, count)) return cut;
+    const float most = score_of(__reduce_max_sync(kAllLanes, sample));
+    narrow_by_value(cut, scores, count, blanks, floor > -INFINITY ? floor : score_of(lowest), most);
     // No float lies between infinity and NaN, so a cut up there has to go by rank.
     while (cut.low < cut.high && (cut.size > cut.wanted + slack || cut.low > kInfiniteRank)) {
       narrow_by_rank(cut, scores, count);
@@ -43,13 +48,27 @@ class Histogram {
  private:
   static constexpr int kBins = 256;
 
+  // Many equal scores would take turns at one bin, pass after pass. Returns whether the last wanted
+  // score has this `rank`.
+  static __device__ bool narrow_to(int rank, Cut& cut, const float* scores, int count) {
+    int above = 0, equal = 0;
+#pragma unroll 2
+    for (int first = 0; first < count; first += kGroup) {
+      const float4 four = reinterpret_cast<const float4*>(scores + first)[threadIdx.x % 32];
+      for (const float score : {four.x, four.y, four.z, four.w}) {
+        above += rank_of(score) > rank, equal += rank_of(score) == rank;
+      }
+    }
+    above = __reduce_add_sync(kAllLanes, above), equal = __reduce_add_sync(kAllLanes, equal);
+    if (above >= cut.wanted || above + equal < cut.wanted) return false;
+    cut = {rank, rank, equal, cut.wanted - above};
+    return true;
+  }
+
   // Bins of equal width suit real scores, and a sample sets their range. The first and the last are
   // open. The width is a power of two and all rounding is downward, so the edges are exact.
-  __device__ void narrow_by_value(Cut& cut, const float* scores, int count, int blanks,
-                                  float floor) {
-    const int sample = rank_of(scores[threadIdx.x % 32 * count / 32]);
-    const float most = score_of(__reduce_max_sync(kAllLanes, sample));
-    const float least = floor > -INFINITY ? floor : score_of(__reduce_min_sync(kAllLanes, sample));
+  __device__ void narrow_by_value(Cut& cut, const float* scores, int count, int blanks, float least,
+                                  float most) {
     const float spread =
         fminf(fmaxf(fmaxf(most - least, fabsf(most) * 0x1p-17f), 0x1p-126f), 0x1p125f);
     const int span_bits = (__float_as_int(spread) & kInfiniteRank) + (1 << 23);

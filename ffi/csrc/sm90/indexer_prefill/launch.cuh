@@ -81,11 +81,11 @@ cudaError_t launch_on_unions(Call call, const Epilogue& epilogue, int masked_wal
   return launch<kHeads, Layout::kRuns>(problem, epilogue, call.multiprocessors, call.stream);
 }
 
-// A step over runs costs a sixth more than one over tiles. So where the candidates are half of a
-// walk, and their union is nearly all of it, it is quicker to score every key and mask.
+// A step over runs costs 18% more than one over tiles, and a masked step 5%. So masks win where the
+// union is nearly the whole walk, as it is if each query has two thirds of it.
 inline int longest_masked_walk(const Call& call) {
   if (call.problem.page_table && 1 << call.problem.page_bits < kTileKeys) return 0;
-  return 2 * std::min(call.candidates.keys(), CandidateMask::kLongestWalk / 2);
+  return std::min(call.candidates.keys() / 2 * 3, CandidateMask::kLongestWalk);
 }
 
 template <int kHeads, typename List>

@@ -55,10 +55,8 @@ __global__ void __launch_bounds__(kPlanThreads, 4)
       const int row = task.first_row + query;
       const Window keys =
           window_of(problem, row) & Window{first * kRunKeys, (first + length) * kRunKeys};
-      plan.candidates.for_each_run<kStride, 4>(row, keys, [&](int run) {
-        const uint32_t at = run - first;
-        atomicOr(marks + at / 4, 1u << at % 4 * 8 + query);
-      });
+      plan.candidates.mark_runs<kStride, 4>(
+          row, keys, marks, [&](uint32_t run) { return 8 * (run - first) + query; });
     }
     __syncthreads();
 
