@@ -197,7 +197,7 @@ def test_neighbours_share_their_candidates(heads, k, quantize, page_size, block_
 def test_short_walks_are_masked_and_long_ones_shared(
     heads, k, quantize, page_size, block_size, count, listed
 ):
-    """The windows grow past 1.5 times the listed keys or the longest mask, but for one case."""
+    """The windows grow past the longest walk that gets a mask, in all but one case."""
     rows = full_rows(heads)
     q, keys, weights = random_operands(rows, count, heads, (quantize, quantize))
     q, keys = with_misfits(q, keys) if quantize is quantize_fp4 else (q, keys)
@@ -208,6 +208,15 @@ def test_short_walks_are_masked_and_long_ones_shared(
     assert_agrees_with_triton(
         k, (q, keys, weights), starts=starts, ends=ends, candidates=candidates
     )
+
+
+def test_ties_last_through_a_long_row():
+    rows, count = full_rows(16), 140_000
+    q, keys, weights = inputs.exact_indexer(rows, (2, 1), 16, 128)
+    keys = jax.tree.map(lambda x: x.repeat(count, 1), keys)
+    starts = np.random.default_rng(0).integers(0, 5000, rows, np.int32)
+    _, indices = fused(2048, (q, keys, weights), starts=starts)
+    assert_array_equal(indices, starts[..., None] + np.arange(2048))
 
 
 @pytest.mark.parametrize("in_candidates", [False, True])

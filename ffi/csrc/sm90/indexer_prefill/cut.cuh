@@ -32,7 +32,8 @@ class Histogram {
   __device__ Cut find_cut(const float* scores, int count, int blanks, float floor, int k,
                           int slack) {
     Cut cut = {-kInfiniteRank, INT32_MAX, count - blanks, k};
-    const int sample = rank_of(scores[threadIdx.x % 32 * count / 32]);
+    // It passes over the list's first entries, where blanks gather.
+    const int sample = rank_of(scores[(threadIdx.x % 32 * 2 + 1) * count / 64]);
     const int lowest = __reduce_min_sync(kAllLanes, sample);
     const bool has_ties = __popc(__ballot_sync(kAllLanes, sample == lowest)) >= 4;
     if (has_ties && lowest > -kInfiniteRank && narrow_to(lowest, cut, scores, count)) return cut;

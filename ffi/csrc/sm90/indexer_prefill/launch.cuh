@@ -82,10 +82,13 @@ cudaError_t launch_on_unions(Call call, const Epilogue& epilogue, int masked_wal
 }
 
 // A step over runs costs 18% more than one over tiles, and a masked step 5%. So masks win where the
-// union is nearly the whole walk, as it is if each query has two thirds of it.
-inline int longest_masked_walk(const Call& call) {
+// union is nearly the whole walk, as it is if each query has two thirds of it. With 16 heads,
+// selection bounds the kernel, and half is enough.
+template <int kHeads>
+int longest_masked_walk(const Call& call) {
   if (call.problem.page_table && 1 << call.problem.page_bits < kTileKeys) return 0;
-  return std::min(call.candidates.keys() / 2 * 3, CandidateMask::kLongestWalk);
+  return std::min<int64_t>(int64_t{call.candidates.keys()} / 2 * (kHeads == 16 ? 4 : 3),
+                           CandidateMask::kLongestWalk);
 }
 
 template <int kHeads, typename List>
@@ -96,7 +99,7 @@ cudaError_t select_with(Call call) {
   if constexpr (kHeads == 64) {  // The union of only four queries is smaller.
     return launch_on_unions<kHeads>(call, epilogue, 0);
   } else {
-    const int masked_walk = longest_masked_walk(call);
+    const int masked_walk = longest_masked_walk<kHeads>(call);
     if (call.problem.span > masked_walk)
       JAX_DSA_TRY(launch_on_unions<kHeads>(call, epilogue, masked_walk));
     if (masked_walk == 0) return cudaSuccess;
