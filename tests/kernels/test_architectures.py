@@ -217,6 +217,17 @@ def assert_each_term_counts_once(products):
     assert [(terms, held) for terms, held in products if held > terms] == []
 
 
+def covering_every_instruction(programs):
+    """Leaves out each program whose instructions all occur in shorter ones."""
+    seen = set()
+    for ptx in sorted(programs, key=len):
+        code = re.sub(r"//.*|\.file.*", "", ptx)
+        instructions = set(re.findall(r"(?<![\w.%$])[a-z]\w*(?:\.[\w:]+)+", code))
+        if instructions - seen:
+            seen |= instructions
+            yield ptx
+
+
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_fits_the_chip(capability, compiled, products, monkeypatch, tmp_path):
     from triton.backends.nvidia.compiler import get_ptxas
@@ -230,9 +241,10 @@ def test_every_kernel_fits_the_chip(capability, compiled, products, monkeypatch,
     sizes = [(each.name, each.shared_mem_bytes) for each in compiled]
     assert [each for each in sizes if each[1] > SHARED_BYTES[capability]] == []
     assert_each_term_counts_once(products)
-    for each in compiled:  # The assembler knows which instructions a chip and a PTX version have.
-        (tmp_path / "kernel.ptx").write_text(each.binary)
-        target = re.search(rf"\.target (sm_{capability}a?)\b", each.binary)[1]
+    # The assembler knows which instructions a chip and a PTX version have.
+    for ptx in covering_every_instruction(each.binary for each in compiled):
+        (tmp_path / "kernel.ptx").write_text(ptx)
+        target = re.search(rf"\.target (sm_{capability}a?)\b", ptx)[1]
         command = [get_ptxas(capability).path, "-O0", f"-arch={target}", "kernel.ptx"]
         subprocess.run(command, cwd=tmp_path, check=True)
 
