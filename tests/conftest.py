@@ -15,6 +15,8 @@ import pytest
 from jax_dsa._core.errors import Unsupported
 from jax_dsa._core.targets import HOPPER, Target
 
+WITH_LAYERS = "test_benchmarks", "test_docs"
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the GPU, or fail")
@@ -86,6 +88,14 @@ def pytest_runtest_call(item):
         if Target.on("cuda") not in HOPPER and "compute capability" in str(error):
             pytest.skip(str(error))
         raise
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """Whole layers take far longer to optimise than to run. The `quick` tests still optimise."""
+    has_layers = request.path.parent.name == "nnx" or request.path.stem in WITH_LAYERS
+    is_exempt = request.config.option.gpu or request.node.get_closest_marker("quick")
+    jax.config.update("jax_disable_most_optimizations", has_layers and not is_exempt)
 
 
 @pytest.fixture
