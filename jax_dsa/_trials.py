@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_dsa
+from jax_dsa._core import checks
 from jax_dsa._core.gpu import multiprocessors
 from jax_dsa._formats.rotation import Rotation
 from jax_dsa._ops.expanded_mla.api import expanded_mla
@@ -49,7 +50,8 @@ def _candidates() -> Trial:
 
 def _loss() -> Trial:
     def lse(implementation: str, q: jax.Array, keys: jax.Array) -> jax.Array:
-        options: Any = {"scale": 0.04, "memory_budget": 2**28, "implementation": implementation}
+        options: Any = {"scale": 0.04, "implementation": implementation}
+        options["memory_budget"] = checks.memory_budget(None)
         return WINDOW_LSE({"q": q, "keys": keys, "ends": jnp.array([100, 128])}, **options)["lse"]
 
     return lse, (

@@ -38,6 +38,13 @@ def random_operands(rows, keys, heads, formats=(quantize_fp8, quantize_fp8)):
     return q, keys, rng.standard_normal((*rows, heads), np.float32)
 
 
+def operands_that_score(distribution, rows, count, heads):
+    """All keys are one vector, so their scales set the distribution, and its sign by query."""
+    q, keys, weights = inputs.exact_indexer(rows, (2, 1), heads, 128)
+    scales = np.ascontiguousarray(inputs.scores(distribution, (2, count)))[..., None]
+    return q, Quantized(keys.values.repeat(count, 1), scales), weights
+
+
 def fused(k, operands, **options):
     static = {name: options.pop(name) for name in ("order", "memory_budget") if name in options}
     select = jax.jit(lambda *x, **rest: jax_dsa.indexer_top_k(*x, k, **static, **rest))
@@ -73,11 +80,8 @@ def test_scores_are_exact(heads, rows, keys):
 @models
 @pytest.mark.parametrize("distribution", inputs.DISTRIBUTIONS)
 def test_fused_selection_from_any_scores(heads, k, distribution):
-    """All keys are one vector, so their scales set the distribution, and its sign by query."""
     rows = full_rows(heads)
-    q, keys, weights = inputs.exact_indexer(rows, (2, 1), heads, 128)
-    scales = np.ascontiguousarray(inputs.scores(distribution, (2, KEYS)))[..., None]
-    operands = q, Quantized(keys.values.repeat(KEYS, 1), scales), weights
+    operands = operands_that_score(distribution, rows, KEYS, heads)
     window = inputs.windows(np.random.default_rng(0), rows, KEYS)
     expected = oracle.top_k(native_scores(*operands, **window), k, order="index", **window)
     oracle.assert_same_selection(fused(k, operands, **window), expected)
@@ -261,9 +265,7 @@ def test_candidates_are_picked_in_the_kernel(heads, k, quantize, page_size, coun
 @pytest.mark.parametrize("distribution", inputs.DISTRIBUTIONS)
 def test_candidates_are_picked_from_any_scores(distribution):
     rows, count = full_rows(32), 30_001
-    q, keys, weights = inputs.exact_indexer(rows, (2, 1), 32, 128)
-    scales = np.ascontiguousarray(inputs.scores(distribution, (2, count)))[..., None]
-    operands = q, Quantized(keys.values.repeat(count, 1), scales), weights
+    operands = operands_that_score(distribution, rows, count, 32)
     assert_picks_as_triton(500, operands, **inputs.windows(np.random.default_rng(0), rows, count))
 
 

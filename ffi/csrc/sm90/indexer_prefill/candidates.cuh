@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "sm90/common/tma.cuh"
 #include "sm90/common/warpgroup.cuh"
 #include "sm90/indexer_prefill/task.cuh"
 
@@ -26,8 +27,7 @@ struct Candidates {
     // Every thread takes each loop equally often, or ptxas would give up its uniform registers.
 #pragma unroll 1
     for (int first = 0; first < places; first += kLineBlocks * kThreads) {
-      asm volatile(
-          "prefetch.global.L2 [%0];" ::"l"(own + min(first + kLineBlocks * thread, count - 1)));
+      prefetch_sector(own + min(first + kLineBlocks * thread, count - 1));
     }
 #pragma unroll 1
     for (int first = 0; first < places; first += kAtOnce * kThreads) {
